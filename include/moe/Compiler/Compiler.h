@@ -1,0 +1,34 @@
+// From a module of MoE layers to code. Failures are reported as diagnostics.
+
+#ifndef MOE_COMPILER_COMPILER_H
+#define MOE_COMPILER_COMPILER_H
+
+#include "mlir/IR/BuiltinOps.h"
+#include "mlir/IR/DialectRegistry.h"
+
+#include <string>
+
+namespace moe {
+
+/// Adds the dialects that input may use, and what compiling them needs.
+void registerDialects(mlir::DialectRegistry &registry);
+
+/// Registers every pass and pipeline of the project for command lines.
+void registerPasses();
+
+enum class Output { SharedObject, LLVM, PTX };
+
+/// Compiles the public functions of `module`, which is left as it is, and
+/// returns the bytes of the output. `target` is `cpu` (the host), `cpu:ISA` or
+/// `cuda:sm_NN`. Plain `cuda` gives code that runs on any supported GPU.
+mlir::FailureOr<std::string> compile(mlir::ModuleOp module,
+                                     llvm::StringRef target, Output output);
+
+/// The name that argument or result number `index` of `function` binds to: its
+/// `moe.name`, or else `argN` or `resultN`.
+std::string getArgumentName(mlir::Operation *function, unsigned index);
+std::string getResultName(mlir::Operation *function, unsigned index);
+
+} // namespace moe
+
+#endif // MOE_COMPILER_COMPILER_H

@@ -1,0 +1,5 @@
+// Every op of the dialect.
+
+include "moe/Dialect/LayerOps.td"
+include "moe/Dialect/PrimitiveOps.td"
+include "moe/Dialect/StageOps.td"

@@ -1,0 +1,97 @@
+// What fusion leaves, beside `moe.route`. Each stage becomes one kernel.
+
+#ifndef MOE_DIALECT_STAGEOPS_TD
+#define MOE_DIALECT_STAGEOPS_TD
+
+include "moe/Dialect/MoEBase.td"
+
+def MoE_MatmulStageOp : MoE_Op<"matmul_stage", [
+    AttrSizedOperandSegments, RecursiveMemoryEffects, SingleBlock]> {
+  let summary = "One or two products of the same rows, and their epilogue";
+  let description = [{
+    Multiplies `lhs` by each of `weights`, which have one type. With `groups`
+    they are 3-D and the rows are ragged, as for `moe.expert_matmul`, but dead
+    rows of the result are not written. Without, they are 2-D. With `gather`,
+    row r is row `sources`[r] / k of `lhs`.
+
+    The region gives one element of the result from the f32 sum of each product
+    and one element of each of `ins`, found by `indexing_maps` from
+    (row, column, expert, token, choice). The last two need `gather`.
+
+    `batch_invariant` demands one order of summation for every row count and
+    for packed and plain weights, since a selection reads the result.
+
+    ```mlir
+    %hidden = moe.matmul_stage %x : tensor<?x64xf32>
+        weights(%gate, %up : tensor<8x32x64xf32>, tensor<8x32x64xf32>)
+        groups(%counts : tensor<8xi32>) gather(%sources : tensor<?xi32>) k 2 {
+    ^bb0(%g: f32, %u: f32):
+      %product = arith.mulf %g, %u : f32
+      moe.yield %product : f32
+    } -> tensor<?x32xf32>
+    ```
+  }];
+  let arguments = (ins
+    MoE_Rows:$lhs, Variadic<MoE_StaticOf<MoE_Float, [2, 3]>>:$weights,
+    Optional<MoE_Counts>:$counts, Optional<MoE_Sources>:$sources,
+    Variadic<AnyRankedTensor>:$ins,
+    DefaultValuedAttr<MoE_Layout, "::moe::Layout::OutIn">:$layout,
+    DefaultValuedAttr<I64Attr, "1">:$k,
+    OptionalAttr<AffineMapArrayAttr>:$indexing_maps,
+    UnitAttr:$batch_invariant);
+  let results = (outs MoE_Rows:$result);
+  let regions = (region SizedRegion<1>:$epilogue);
+  let assemblyFormat = [{
+    $lhs `:` type($lhs) `weights` `(` $weights `:` type($weights) `)`
+    (`layout` $layout^)? (`groups` `(` $counts^ `:` type($counts) `)`)?
+    (`gather` `(` $sources^ `:` type($sources) `)`)? (`k` $k^)?
+    (`ins` `(` $ins^ `:` type($ins) `)`)? (`at` $indexing_maps^)?
+    (`batch_invariant` $batch_invariant^)?
+    attr-dict-with-keyword $epilogue `->` type($result)
+  }];
+  let hasVerifier = 1;
+  let extraClassDeclaration = [{
+    /// The dimensions of `indexing_maps`.
+    enum Axis : unsigned { Row, Column, Expert, Token, Choice, NumAxes };
+
+    ::mlir::RankedTensorType getWeightsType() {
+      return ::llvm::cast<::mlir::RankedTensorType>(getWeights()[0].getType());
+    }
+    ::llvm::SmallVector<::mlir::AffineMap> getIndexingMapsArray() {
+      if (!getIndexingMapsAttr())
+        return {};
+      return ::llvm::to_vector(
+          getIndexingMapsAttr().getAsValueRange<::mlir::AffineMapAttr>());
+    }
+  }];
+}
+
+def MoE_RowStageOp : MoE_Op<"row_stage", [
+    RecursiveMemoryEffects, SingleBlock, NoRegionArguments]> {
+  let summary = "Ops that run together, one row at a time";
+  let description = [{
+    The region holds `linalg.generic` and `moe.top_k` ops with the same number
+    of rows, and views of their results. Each reads only its own row of what the
+    region computes, so values that are not yielded never reach memory.
+
+    ```mlir
+    %ids = moe.row_stage -> tensor<?x2xi32> {
+      %best = moe.top_k %keys k 2 : tensor<?x8xf32>
+      moe.yield %best : tensor<?x2xi32>
+    }
+    ```
+  }];
+  let results = (outs Variadic<AnyRankedTensor>:$results);
+  let regions = (region SizedRegion<1>:$region);
+  let assemblyFormat = "`->` type($results) attr-dict-with-keyword $region";
+  let hasVerifier = 1;
+}
+
+def MoE_YieldOp : MoE_Op<"yield", [
+    Pure, Terminator, ParentOneOf<["MatmulStageOp", "RowStageOp"]>]> {
+  let summary = "Ends a stage's region";
+  let arguments = (ins Variadic<AnyType>:$values);
+  let assemblyFormat = "attr-dict ($values^ `:` type($values))?";
+}
+
+#endif // MOE_DIALECT_STAGEOPS_TD

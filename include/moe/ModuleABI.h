@@ -1,0 +1,113 @@
+// Where a compiled module and the runtime meet. Users need moe-c/Runtime.h.
+//
+// A module is an ELF shared object that imports nothing but memcpy, memmove and
+// memset. It exports `moe_manifest`, a JSON text that ends in a zero byte:
+//
+//   {"abi": 1,
+//    "target": "cpu",             or "cuda"
+//    "features": ["avx2", "fma"], LLVM's names of what the host CPU must have
+//    "sm": 80,                    CUDA: the least compute capability
+//    "kernels": [{"name": "k0", "threads": 128, "shared_bytes": 0}],   CUDA
+//    "functions": [{
+//      "name": "layer",
+//      "arguments": [{
+//        "name": "x", "dtype": "bf16",   f32 bf16 f16 f64 i8 i32 i64
+//        "shape": [-1, 2048],            only the first size may be -1
+//        "max_rows": 268435455,          if it is -1: the most it may be
+//        "packed_bytes": 0}],            if not 0: see MoeAbiPack
+//      "results": [{
+//        "name": "y", "dtype": "bf16", "shape": [-1, 2048],
+//        "rows": {"argument": 0, "times": 1}}],       if the first size is -1
+//      "equal": [[{"argument": 0, "times": 1}, {"times": 64}]]}]}
+//
+// {"argument": a, "times": n} is n times the first size of argument a, or just
+// n without "argument". The two sizes of each pair in "equal" must agree.
+//
+// Function number F has the symbols `moe_run_F` and `moe_workspace_F`, and its
+// argument A, if it can be packed, `moe_pack_F_A`. A CUDA module also exports
+// `moe_ptx`, the text of its kernels. `moe_source` is the IR that the module
+// was compiled from, as text. Both end in a zero byte.
+
+#ifndef MOE_MODULEABI_H
+#define MOE_MODULEABI_H
+
+#include <stdint.h>
+
+#define MOE_ABI_VERSION 1
+
+/// The alignment of the workspace and of packed weights, in bytes.
+#define MOE_ABI_ALIGNMENT 64
+
+/// On CUDA, tensors start at a multiple of this many bytes, and their row
+/// stride in bytes is a multiple of gcd(this, bytes in a row).
+#define MOE_ABI_DEVICE_ALIGNMENT 16
+
+/// What kernels can find wrong in the caller's data.
+enum MoeAbiFaultKind {
+  MoeAbiFaultExpertId, ///< An id outside [-1, experts).
+  MoeAbiFaultSlot,     ///< A slot outside [-1, rows).
+  MoeAbiFaultCount,    ///< A count that is negative or passes the last row.
+  MoeAbiNumFaultKinds
+};
+
+/// A kernel that finds a fault stores 1 and the value, and goes on as if the
+/// route or the group were empty. Only the runtime clears it.
+typedef struct MoeAbiFault {
+  int64_t raised, value;
+} MoeAbiFault;
+
+typedef struct MoeAbiCall MoeAbiCall;
+
+/// One thread's share of a parallel loop. The runtime defines it.
+typedef struct MoeAbiWorker MoeAbiWorker;
+
+/// Runs on each thread of a parallel loop, and takes items until none is left.
+/// `thread` is below the call's `threads`, and unique within the loop.
+typedef void MoeAbiTask(const int64_t *arguments, int64_t thread,
+                        MoeAbiWorker *worker,
+                        int64_t (*next)(MoeAbiWorker *worker));
+
+/// One call of a function. Every field is 8 bytes.
+struct MoeAbiCall {
+  /// The data of the arguments, then of the results. All are dense but for
+  /// `rowStrides`, and no result overlaps another tensor or the workspace.
+  void *const *tensors;
+  /// For each argument whose first size is -1: that size, and the distance
+  /// between its rows in elements.
+  const int64_t *rows;
+  const int64_t *rowStrides;
+  void *workspace;
+  /// MoeAbiNumFaultKinds entries, in the memory that kernels run on.
+  MoeAbiFault *faults;
+
+  /// CPU: the most threads that a loop uses. The workspace depends on it.
+  int64_t threads;
+  /// CPU: 1 if every argument that can be packed is, and 0 if none is.
+  int64_t packed;
+  /// CPU: runs `task` on up to `threads` threads and waits for them. `next`
+  /// hands out each of the `items` (below 2^31) once, and then -1. Items differ
+  /// in cost. Tasks prefetch on the guess that they get item i + 1 after i.
+  void (*parallelFor)(MoeAbiCall *call, int64_t items, MoeAbiTask *task,
+                      const int64_t *arguments);
+
+  /// CUDA: the device's number of multiprocessors.
+  int64_t multiprocessors;
+  /// CUDA: enqueues the manifest's kernel number `kernel` on a 1-D grid, with
+  /// `count` parameters of 8 bytes. With no blocks it does nothing. After a
+  /// failure, which the runtime remembers, it does nothing for the whole call.
+  void (*launch)(MoeAbiCall *call, int64_t kernel, int64_t blocks,
+                 const int64_t *arguments, int64_t count);
+};
+
+typedef void MoeAbiRun(MoeAbiCall *call);
+
+/// The workspace's size in bytes. Reads only `rows` and `threads`. It cannot
+/// overflow for up to `max_rows` rows and 4096 threads.
+typedef int64_t MoeAbiWorkspace(const MoeAbiCall *call);
+
+/// Packs one matrix of an argument into `packed_bytes` bytes: one expert of a
+/// 3-D argument, or the whole of a 2-D one. A packed argument is its packed
+/// matrices, one after another.
+typedef void MoeAbiPack(const void *matrix, void *packed);
+
+#endif // MOE_MODULEABI_H

@@ -1,0 +1,31 @@
+// The passes and pipelines that do not depend on a target.
+
+#ifndef MOE_TRANSFORMS_PASSES_H
+#define MOE_TRANSFORMS_PASSES_H
+
+#include "mlir/Dialect/Arith/IR/Arith.h"
+#include "mlir/Dialect/ControlFlow/IR/ControlFlow.h"
+#include "mlir/Dialect/Linalg/IR/Linalg.h"
+#include "mlir/Dialect/Math/IR/Math.h"
+#include "mlir/Dialect/SCF/IR/SCF.h"
+#include "mlir/Dialect/Tensor/IR/Tensor.h"
+#include "mlir/Pass/Pass.h"
+#include "moe/Dialect/MoEOps.h"
+
+namespace moe {
+
+#define GEN_PASS_DECL
+#include "moe/Transforms/Passes.h.inc"
+
+/// The attribute in which memory planning records a stage's buffers.
+inline constexpr llvm::StringLiteral buffersAttrName = "moe.buffers";
+
+/// Adds `--moe-fuse`: everything from a user's layer to stages.
+void buildFusePipeline(mlir::OpPassManager &pm);
+
+/// Registers these passes and `--moe-fuse` for command lines.
+void registerTransforms();
+
+} // namespace moe
+
+#endif // MOE_TRANSFORMS_PASSES_H

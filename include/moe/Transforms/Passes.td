@@ -1,0 +1,67 @@
+// The passes that do not depend on a target.
+
+#ifndef MOE_TRANSFORMS_PASSES_TD
+#define MOE_TRANSFORMS_PASSES_TD
+
+include "mlir/Pass/PassBase.td"
+
+class MoE_Pass<string name> : Pass<name, "::mlir::ModuleOp"> {
+  let dependentDialects = [
+    "::moe::MoEDialect", "::mlir::arith::ArithDialect",
+    "::mlir::cf::ControlFlowDialect", "::mlir::linalg::LinalgDialect",
+    "::mlir::math::MathDialect", "::mlir::scf::SCFDialect",
+    "::mlir::tensor::TensorDialect"];
+}
+
+def DecomposePass : MoE_Pass<"moe-decompose"> {
+  let summary = "Rewrites a layer in primitives and upstream ops";
+  let description = [{
+    Expands `moe.gate` around `moe.top_k`, splits `moe.dispatch` into
+    `moe.route` and `moe.gather`, and removes exchanges with one rank. Ids and
+    slots that no op of the dialect produced pass through `moe.check_index`.
+  }];
+}
+
+def ConvertToLinalgPass : MoE_Pass<"convert-moe-to-linalg"> {
+  let summary = "Lowers a layer to plain upstream ops: the reference";
+  let description = [{
+    Takes IR from before fusion and leaves `linalg`, `tensor`, `scf`, `arith`,
+    `math` and `cf` ops. Errors at run time become `cf.assert`.
+  }];
+}
+
+def NormalizePass : MoE_Pass<"moe-normalize"> {
+  let summary = "Rewrites upstream tensor ops as `linalg.generic`";
+  let description = [{
+    Generalises named and elementwise ops, and makes sums of bf16 or f16 values
+    accumulate in f32 and round once.
+  }];
+}
+
+def FormMatmulStagesPass : MoE_Pass<"moe-form-matmul-stages"> {
+  let summary = "Fuses each product with its gather and its epilogue";
+  let description = [{
+    Needs decomposed, normalised IR. Each `moe.expert_matmul` and dense matmul
+    becomes a `moe.matmul_stage`, which takes in the gather before it, a second
+    product of the same rows, and the elementwise ops after it.
+  }];
+}
+
+def FormRowStagesPass : MoE_Pass<"moe-form-row-stages"> {
+  let summary = "Groups what is left into stages that work row by row";
+  let description = [{
+    Leaves only stages, views of tensors and size computations. Any other op is
+    an error.
+  }];
+}
+
+def PlanMemoryPass : MoE_Pass<"moe-plan-memory"> {
+  let summary = "Places the stages' results in one workspace";
+  let description = [{
+    Needs fused IR. Gives each stage the attribute `moe.buffers`, with a number
+    for each result. Results whose lifetimes do not overlap share a buffer.
+    Numbers below the function's count of results name those results.
+  }];
+}
+
+#endif // MOE_TRANSFORMS_PASSES_TD

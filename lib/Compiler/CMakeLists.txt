@@ -1,0 +1,3 @@
+moe_add_library(MoECompiler
+  Registration.cpp
+  LINK MoETransforms)

@@ -1,0 +1,6 @@
+moe_add_library(MoEDialect
+  Canonicalize.cpp
+  LayerOps.cpp
+  MoEDialect.cpp
+  PrimitiveOps.cpp
+  StageOps.cpp)

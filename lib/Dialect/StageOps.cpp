@@ -1,0 +1,82 @@
+// Verifiers of the stages.
+
+#include "Shapes.h"
+
+#include "mlir/IR/TypeUtilities.h"
+
+using namespace mlir;
+using namespace moe;
+
+static LogicalResult verifyYield(Operation *stage, TypeRange expected) {
+  Block &block = stage->getRegion(0).front();
+  auto yield = block.empty() ? nullptr : dyn_cast<YieldOp>(block.back());
+  if (!yield || !llvm::equal(yield.getOperandTypes(), expected))
+    return stage->emitOpError("expects its region to yield ") << expected;
+  return success();
+}
+
+static LogicalResult verifyProducts(MatmulStageOp op) {
+  size_t products = op.getWeights().size();
+  if (products < 1 || products > 2 ||
+      !llvm::all_equal(op.getWeights().getTypes()))
+    return op.emitOpError("expects one or two weights of one type, but got ")
+           << op.getWeights().getTypes();
+  Value weights = op.getWeights().front();
+  unsigned rank = op.getCounts() ? 3 : 2;
+  if (!expectRank(op.getLoc(), "weights", weights, rank) ||
+      failed(expectRange(op.getLoc(), "k",
+                         Builder(op).getI64IntegerAttr(op.getK()), INT32_MAX)))
+    return failure();
+  if (op.getCounts() &&
+      failed(expectSame(op, "experts", {"weights", weights, 0},
+                        {"groups", op.getCounts(), 0})))
+    return failure();
+  if (op.getSources() && !op.getCounts())
+    return op.emitOpError("has 'gather' but no 'groups'");
+  NamedSize rows = op.getSources() ? NamedSize("gather", op.getSources(), 0)
+                                   : NamedSize("lhs", op.getLhs(), 0);
+  if (failed(expectSame(op, "rows", rows, {"result", op, 0})) ||
+      failed(
+          expectSame(op, "input features", {"lhs", op.getLhs(), 1},
+                     {"weights", weights, getDepthAxis(op.getLayout(), rank)})))
+    return failure();
+  return expectSame(op, "output features",
+                    {"weights", weights, getWidthAxis(op.getLayout(), rank)},
+                    {"result", op, 1});
+}
+
+static LogicalResult verifyInput(MatmulStageOp op, Value input, AffineMap map) {
+  auto type = cast<RankedTensorType>(input.getType());
+  if (map.getNumDims() != MatmulStageOp::NumAxes ||
+      map.getNumResults() != type.getRank() ||
+      !map.isProjectedPermutation(/*allowZeroInResults=*/true))
+    return op.emitOpError("cannot index ")
+           << type << " by " << AffineMapAttr::get(map);
+  if (!op.getSources() && (map.isFunctionOfDim(MatmulStageOp::Token) ||
+                           map.isFunctionOfDim(MatmulStageOp::Choice)))
+    return op.emitOpError("indexes by token or choice, but has no 'gather'");
+  return success();
+}
+
+LogicalResult MatmulStageOp::verify() {
+  if (failed(verifyProducts(*this)))
+    return failure();
+  SmallVector<AffineMap> maps = getIndexingMapsArray();
+  if (maps.size() != getIns().size())
+    return emitOpError("expects one map for each of ")
+           << getIns().size() << " inputs, but got " << maps.size();
+  SmallVector<Type> arguments(getWeights().size(),
+                              Float32Type::get(getContext()));
+  for (auto [input, map] : llvm::zip_equal(getIns(), maps)) {
+    if (failed(verifyInput(*this, input, map)))
+      return failure();
+    arguments.push_back(getElementTypeOrSelf(input));
+  }
+  if (!llvm::equal(getBody()->getArgumentTypes(), arguments))
+    return emitOpError("expects its region to take ") << TypeRange(arguments);
+  return verifyYield(*this, getType().getElementType());
+}
+
+LogicalResult RowStageOp::verify() {
+  return verifyYield(*this, getResultTypes());
+}

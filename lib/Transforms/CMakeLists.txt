@@ -1,0 +1,3 @@
+moe_add_library(MoETransforms
+  Pipeline.cpp
+  LINK MoEDialect)
