@@ -144,7 +144,10 @@ LogicalResult ExpertMatmulOp::inferReturnTypes(MLIRContext *,
       expectRank(loc, "weights", adaptor.getWeights(), 3);
   if (!rows || !weights)
     return failure();
-  int64_t width = weights.getDimSize(getWidthAxis(adaptor.getLayout(), 3));
+  // The parser infers types before it fills in default attributes.
+  Layout layout =
+      adaptor.getProperties().layout ? adaptor.getLayout() : Layout::OutIn;
+  int64_t width = weights.getDimSize(getWidthAxis(layout, 3));
   types.assign({rows.clone({rows.getDimSize(0), width})});
   return success();
 }
