@@ -1,0 +1,5 @@
+moe_add_library(MoECheckpoint
+  Checkpoint.cpp
+  DType.cpp
+  Files.cpp
+  Safetensors.cpp)
