@@ -1,12 +1,14 @@
 #!/usr/bin/env bash
 # Makes sure that the toolchain is present, and prints the prefix of MLIR 22.
-# Usage: setup.sh build|test. MLIR_PREFIX names an installation to use.
+# Usage: setup.sh build|test|bench. MLIR_PREFIX names an installation to use.
 set -euo pipefail
 
-build_packages=(cmake ninja-build ccache clang-22 lld-22 liblld-22-dev llvm-22-dev
+build_packages=(make cmake ninja-build ccache clang-22 lld-22 liblld-22-dev llvm-22-dev
   libmlir-22-dev mlir-22-tools libdlpack-dev libzstd-dev zlib1g-dev)
 test_packages=(llvm-22-tools clang-format-22 clang-tidy-22 libgtest-dev python3-venv
   qemu-user xz-utils)
+# torch.compile and ggml are built with the system's compiler.
+bench_packages=(g++ python3-dev)
 
 find_mlir() {
   local prefix
@@ -51,6 +53,7 @@ add_llvm_repository() {
 
 packages=("${build_packages[@]}")
 [ "$1" != test ] || packages+=("${test_packages[@]}")
+[ "$1" != bench ] || packages+=("${bench_packages[@]}")
 prefix=$(find_mlir)
 
 if command -v apt-get >/dev/null; then

@@ -1,1 +1,2 @@
+add_subdirectory(bench)
 add_subdirectory(moe-opt)

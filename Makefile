@@ -1,0 +1,75 @@
+# The project's commands. Each installs what it lacks and builds into build/.
+#
+#   make demo     compiles a Qwen3-30B-A3B layer, checks it and times it
+#   make build    builds the tools into build/bin
+#   make test     runs every test, then the linters
+#   make lint     runs the linters; `make format` fixes the layout they ask for
+#   make bench    times the layer beside its peers; options go in ARGS="..."
+#   make clean    removes build/
+
+SHELL := bash
+.SHELLFLAGS := -euo pipefail -c
+.NOTPARALLEL:
+.PHONY: demo build test lint format bench clean build-tests configure configure-tests venv
+
+JOBS ?= $(shell getconf _NPROCESSORS_ONLN)
+BUILD = cmake --build build --parallel $(JOBS)
+PYTHON = .venv/bin/python
+INSTALL = $(PYTHON) -m pip install --quiet --disable-pip-version-check --requirement
+SOURCE_FOLDERS = $(wildcard examples include lib python-bindings test tools)
+FIND_SOURCES = find $(SOURCE_FOLDERS) -name '*.c' -print0 -o -name '*.cpp' -print0
+FIND_SOURCES_AND_HEADERS = $(FIND_SOURCES) -o -name '*.h' -print0
+
+# Puts LLVM 22's programs first on the path, and Triton's ptxas last, for
+# machines with no CUDA toolkit.
+TEST_PATH = PATH="$$(cmake/setup.sh test)/bin:$$PATH:$$(echo \
+  "$$PWD"/.venv/lib/python*/site-packages)/triton/backends/nvidia/bin"
+
+demo: configure
+	$(BUILD) --target moe-compile moe-run moe-ceilings
+	@examples/demo.sh
+
+build: configure
+	$(BUILD)
+
+test: build-tests
+	$(TEST_PATH) $(BUILD) --target check-moe-lit
+	$(TEST_PATH) ctest --test-dir build --parallel $(JOBS) --output-on-failure --no-tests=error
+	$(TEST_PATH) $(PYTHON) -m pytest --quiet --numprocesses $(JOBS)
+	$(MAKE) --no-print-directory --assume-old build-tests lint
+
+# clang-tidy reads the build's generated and precompiled headers.
+lint: build-tests
+	$(PYTHON) -m ruff check
+	$(PYTHON) -m ruff format --check
+	$(PYTHON) -m mypy
+	$(FIND_SOURCES_AND_HEADERS) | $(TEST_PATH) xargs -0 clang-format --dry-run --Werror
+	$(FIND_SOURCES) | $(TEST_PATH) xargs -0 -n 1 -P $(JOBS) clang-tidy -p build --quiet
+
+format: venv
+	$(PYTHON) -m ruff check --select I --fix
+	$(PYTHON) -m ruff format
+	$(FIND_SOURCES_AND_HEADERS) | $(TEST_PATH) xargs -0 clang-format -i
+
+bench: venv configure
+	@cmake/setup.sh bench >/dev/null
+	$(INSTALL) tools/bench/requirements.txt
+	$(BUILD) --target moe-import moe-compile moe-run moe-ceilings
+	PYTHONPATH=tools $(PYTHON) -m bench $(ARGS)
+
+clean:
+	rm -rf build
+
+build-tests: configure-tests
+	$(BUILD)
+
+configure:
+	@cmake/configure.sh build
+
+configure-tests: venv
+	@$(TEST_PATH) cmake/configure.sh test
+
+venv:
+	@cmake/setup.sh test >/dev/null
+	@test -e .venv/bin/pip || python3 -m venv .venv
+	$(INSTALL) requirements.txt
