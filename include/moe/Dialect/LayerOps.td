@@ -125,7 +125,7 @@ def MoE_ExpertMatmulOp : MoE_InferredOp<"expert_matmul"> {
   let assemblyFormat = [{
     $rows `,` $weights `groups` $counts (`bias` $bias^)? (`layout` $layout^)?
     attr-dict `:` type($rows) `,` type($weights)
-    custom<CountsType>(ref(type($weights)), type($counts)) (`,` type($bias)^)?
+    `` custom<CountsType>(ref(type($weights)), type($counts)) (`,` type($bias)^)?
   }];
   let hasVerifier = 1;
   let hasCanonicalizer = 1;
