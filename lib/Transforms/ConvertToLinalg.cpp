@@ -1,0 +1,283 @@
+// The reference: lowers a layer to upstream ops in the plainest way.
+
+#include "Decompose.h"
+
+#include "moe/Transforms/Passes.h"
+
+#include "mlir/Dialect/ControlFlow/IR/ControlFlowOps.h"
+#include "llvm/ADT/TypeSwitch.h"
+
+#include <cmath>
+
+namespace moe {
+#define GEN_PASS_DEF_CONVERTTOLINALGPASS
+#include "moe/Transforms/Passes.h.inc"
+} // namespace moe
+
+using namespace mlir;
+using namespace moe;
+using Values = GenericBuilder::Values;
+
+static Value getHeight(GenericBuilder &b, Value tensor) {
+  return b.createOrFold<tensor::DimOp>(tensor, 0);
+}
+
+static Value insert(GenericBuilder &b, Value element, Value tensor,
+                    ValueRange indices) {
+  return tensor::InsertOp::create(b, element, tensor, indices);
+}
+
+static void assertEqual(GenericBuilder &b, Value lhs, Value rhs,
+                        const Twine &message) {
+  if (!isEqualConstantIntOrValue(lhs, rhs))
+    cf::AssertOp::create(b, b.equal(lhs, rhs), message.str());
+}
+
+static void assertWithin(GenericBuilder &b, Value value, Value least,
+                         Value most, StringRef message) {
+  Value above =
+      arith::CmpIOp::create(b, arith::CmpIPredicate::sge, value, least);
+  Value below =
+      arith::CmpIOp::create(b, arith::CmpIPredicate::sle, value, most);
+  cf::AssertOp::create(b, b.both(above, below), message);
+}
+
+/// Upstream leaves it undefined what happens if dynamic sizes disagree.
+static void assertSizesAgree(GenericBuilder &b, linalg::LinalgOp op) {
+  if (!op.hasDynamicShape())
+    return;
+  llvm::SmallDenseMap<AffineExpr, Value> extents;
+  for (OpOperand &operand : op->getOpOperands()) {
+    AffineMap map = op.getMatchingIndexingMap(&operand);
+    for (auto [dimension, loop] : llvm::enumerate(map.getResults())) {
+      if (!isa<AffineDimExpr>(loop))
+        continue;
+      Value size =
+          linalg::createOrFoldDimOp(b, b.getLoc(), operand.get(), dimension);
+      if (auto [first, isNew] = extents.try_emplace(loop, size); !isNew)
+        assertEqual(b, first->second, size,
+                    "the operands of an op differ in their number of rows");
+    }
+  }
+}
+
+static Values lower(GenericBuilder &b, CheckIndexOp op) {
+  Value index = b.toIndex(op.getIndex());
+  Value last = b.subtract(op.getBound(), b.index(1));
+  assertWithin(b, index, b.index(-1), last,
+               op.getKind() == IndexKind::Expert
+                   ? "an expert id is outside [-1, experts)"
+                   : "a slot is outside [-1, rows)");
+  return {b.toI32(op.getIndex())};
+}
+
+/// Returns the key and column that rank next after the `previous` pair.
+static Values findNextBest(GenericBuilder &b, Value keys, Value row,
+                           ValueRange previous) {
+  auto consider = [&](Value i, ValueRange best) -> Values {
+    Value key = b.at(keys, {row, i}), column = b.toI32(i);
+    Value ranksLater =
+        b.select(b.equal(key, previous[0]), b.less(previous[1], column),
+                 b.less(key, previous[0]));
+    Value wins = b.both(ranksLater, b.less(best[0], key));
+    return {b.select(wins, key, best[0]), b.select(wins, column, best[1])};
+  };
+  Value columns = b.createOrFold<tensor::DimOp>(keys, 1);
+  return b.loop(columns, {b.f32(-INFINITY), b.i32(-1)}, consider);
+}
+
+static Values lower(GenericBuilder &b, TopKOp op) {
+  Value keys = op.getKeys();
+  Value empty = b.filled({b.size(keys, 0), b.getIndexAttr(op.getK())},
+                         b.getI32IntegerAttr(-1));
+  return b.loop(getHeight(b, keys), empty, [&](Value row, ValueRange ids) {
+    auto choose = [&](Value choice, ValueRange state) -> Values {
+      Values next = findNextBest(b, keys, row, state.drop_front());
+      return {insert(b, next[1], state[0], {row, choice}), next[0], next[1]};
+    };
+    Values start{ids[0], b.f32(INFINITY), b.i32(-1)};
+    return Values{b.loop(b.index(op.getK()), start, choose)[0]};
+  });
+}
+
+/// Carries `initial` through `visit(token, choice, expert, carried)` for each
+/// route that is not empty, in the order of the experts' queues.
+static Values
+forEachRoute(GenericBuilder &b, RouteOp op, Value routes, ValueRange initial,
+             function_ref<Values(Value, Value, Value, ValueRange)> visit) {
+  Value inner =
+      b.createOrFold<tensor::DimOp>(op.getIds(), op.getByChoice() ? 0 : 1);
+  return b.loop(routes, initial, [&](Value route, ValueRange carried) {
+    Value token = b.divide(route, inner);
+    Value choice = arith::RemSIOp::create(b, route, inner);
+    if (op.getByChoice())
+      std::swap(token, choice);
+    Value id = b.at(op.getIds(), {token, choice});
+    return b.whenAll(
+        b.isPresent(id),
+        [&] { return visit(token, choice, b.toIndex(id), carried); }, carried);
+  });
+}
+
+/// A counting sort.
+static Values lower(GenericBuilder &b, RouteOp op) {
+  OpFoldResult experts = b.getIndexAttr(op.getExperts());
+  Value k = b.index(op.getIds().getType().getDimSize(1));
+  Value routes = b.createOrFold<arith::MulIOp>(getHeight(b, op.getIds()), k);
+  IntegerAttr zero = b.getI32IntegerAttr(0), none = b.getI32IntegerAttr(-1);
+  auto increment = [&](Value counters, Value expert) {
+    Value count = b.at(counters, expert);
+    return insert(b, b.add(count, b.i32(1)), counters, expert);
+  };
+
+  Value counts =
+      forEachRoute(b, op, routes, b.filled(experts, zero),
+                   [&](Value, Value, Value expert, ValueRange counters) {
+                     return Values{increment(counters[0], expert)};
+                   })[0];
+
+  Values noRows{b.filled(experts, zero), b.i32(0)};
+  Value starts = b.loop(b.index(op.getExperts()), noRows,
+                        [&](Value expert, ValueRange state) -> Values {
+                          return {insert(b, state[1], state[0], expert),
+                                  b.add(state[1], b.at(counts, expert))};
+                        })[0];
+
+  OpFoldResult rows = op.getSources().getType().hasStaticShape()
+                          ? getAsOpFoldResult(routes)
+                          : routes;
+  Values placed = forEachRoute(
+      b, op, routes,
+      {starts, b.filled(b.sizes(op.getIds()), none), b.filled(rows, none)},
+      [&](Value token, Value choice, Value expert, ValueRange state) -> Values {
+        Value slot = b.at(state[0], expert);
+        Value source = b.toI32(b.add(b.multiply(token, k), choice));
+        return {increment(state[0], expert),
+                insert(b, slot, state[1], {token, choice}),
+                insert(b, source, state[2], b.toIndex(slot))};
+      });
+  return {counts, placed[1], placed[2]};
+}
+
+/// One expert's result for its `rows`. The innermost loop runs over the rows,
+/// so each weight is read once and in order, and each sum has one order.
+static Value multiplyGroup(GenericBuilder &b, ExpertMatmulOp op, Value expert,
+                           Value rows) {
+  RankedTensorType stacked = op.getWeights().getType();
+  OpFoldResult zero = b.getIndexAttr(0), one = b.getIndexAttr(1);
+  SmallVector<OpFoldResult> sizes = b.sizes(op.getWeights());
+  sizes[0] = one;
+  Value matrix = tensor::ExtractSliceOp::create(
+      b, stacked.clone(stacked.getShape().drop_front()), op.getWeights(),
+      {expert, zero, zero}, sizes, {one, one, one});
+
+  OpFoldResult count = b.size(rows, 0), depth = b.size(rows, 1);
+  OpFoldResult width = b.getIndexAttr(op.getType().getDimSize(1));
+  Value transposed = b.map({depth, count}, b.getF32Type(), {{rows, {1, 0}}},
+                           [&](ValueRange in) { return b.toF32(in[0]); });
+  auto indexBy = [&](ArrayRef<unsigned> loops) {
+    return AffineMap::getMultiDimMapWithTargets(3, loops, b.getContext());
+  };
+  ArrayAttr maps = b.getAffineMapArrayAttr(
+      {indexBy({0, 1}), indexBy({getDepthAxis(op.getLayout(), 2), 2}),
+       indexBy({getWidthAxis(op.getLayout(), 2), 2})});
+  Value zeros = b.filled({width, count}, b.getF32FloatAttr(0));
+  Value sums = linalg::ContractOp::create(b, zeros.getType(),
+                                          {matrix, transposed}, zeros, maps)
+                   .getResult(0);
+
+  Type element = op.getType().getElementType();
+  return b.map({count, width}, element, {{sums, {1, 0}}}, [&](ValueRange in) {
+    Value sum = in[0];
+    if (Value bias = op.getBias())
+      sum = b.add(sum, b.toF32(b.at(bias, {expert, b.position(1)})));
+    return b.convert(sum, element);
+  });
+}
+
+static Values lower(GenericBuilder &b, ExpertMatmulOp op) {
+  Value rows = op.getRows();
+  OpFoldResult zero = b.getIndexAttr(0), one = b.getIndexAttr(1);
+  OpFoldResult width = b.getIndexAttr(op.getType().getDimSize(1));
+  auto runExpert = [&](Value expert, ValueRange state) -> Values {
+    Value result = state[0], start = state[1];
+    Value count = b.toIndex(b.at(op.getCounts(), expert));
+    Value left = b.subtract(getHeight(b, rows), start);
+    assertWithin(b, count, b.index(0), left,
+                 "a count is negative or passes the last row");
+    auto multiply = [&]() -> Value {
+      Value group = tensor::ExtractSliceOp::create(
+          b, rows, {start, zero}, {count, b.size(rows, 1)}, {one, one});
+      return tensor::InsertSliceOp::create(
+          b, multiplyGroup(b, op, expert, group), result, {start, zero},
+          {count, width}, {one, one});
+    };
+    return {b.when(b.less(b.index(0), count), multiply, result),
+            b.add(start, count)};
+  };
+  Value zeros = b.filled({b.size(rows, 0), width},
+                         b.getZeroAttr(op.getType().getElementType()));
+  Value experts = getHeight(b, op.getCounts());
+  return {b.loop(experts, {zeros, b.index(0)}, runExpert)[0]};
+}
+
+static void assertOneWeightPerRoute(GenericBuilder &b, Value tokens,
+                                    Value weights) {
+  if (weights)
+    assertEqual(
+        b, tokens, getHeight(b, weights),
+        "the routes and their weights differ in their number of tokens");
+}
+
+static Values lower(GenericBuilder &b, GatherOp op) {
+  Value tokens = getHeight(b, op.getX());
+  Value routes = b.createOrFold<arith::MulIOp>(tokens, b.index(op.getK()));
+  assertEqual(b, routes, getHeight(b, op.getSources()),
+              "'x' and its routes differ in their number of tokens");
+  assertOneWeightPerRoute(b, tokens, op.getWeights());
+  return {expandGather(b, op)};
+}
+
+static Values lower(GenericBuilder &b, CombineOp op) {
+  assertOneWeightPerRoute(b, getHeight(b, op.getSlots()), op.getWeights());
+  return {expandCombine(b, op)};
+}
+
+static LogicalResult convert(Operation *op) {
+  GenericBuilder b(op->getLoc(), op);
+  return TypeSwitch<Operation *, LogicalResult>(op)
+      .Case<CheckIndexOp, CombineOp, ExpertMatmulOp, GatherOp, RouteOp, TopKOp>(
+          [&](auto op) {
+            op->replaceAllUsesWith(lower(b, op));
+            op->erase();
+            return success();
+          })
+      .Case([](AllToAllOp op) {
+        return op.emitOpError("has ")
+               << op.getRanks() << " ranks, but the reference runs on one";
+      })
+      .Default([](Operation *op) {
+        return op->emitOpError(
+            "is made by fusion, but the reference takes IR from before it");
+      });
+}
+
+namespace {
+struct ConvertToLinalg : moe::impl::ConvertToLinalgPassBase<ConvertToLinalg> {
+  void runOnOperation() final {
+    decompose(getOperation());
+    getOperation().walk([](linalg::LinalgOp op) {
+      GenericBuilder b(op.getLoc(), op);
+      assertSizesAgree(b, op);
+    });
+    SmallVector<Operation *> ops;
+    getOperation().walk<WalkOrder::PreOrder>([&](Operation *op) {
+      if (isa_and_present<MoEDialect>(op->getDialect()))
+        ops.push_back(op);
+    });
+    for (Operation *op : ops)
+      if (failed(convert(op)))
+        return signalPassFailure();
+  }
+};
+} // namespace

@@ -1,0 +1,206 @@
+// A vocabulary for building `linalg.generic` ops, and the ops that are one.
+
+#include "Generics.h"
+
+#include "mlir/Dialect/Arith/Utils/Utils.h"
+#include "mlir/Dialect/Linalg/IR/Linalg.h"
+#include "mlir/Dialect/Math/IR/Math.h"
+#include "mlir/Dialect/SCF/IR/SCF.h"
+#include "mlir/Dialect/Tensor/IR/Tensor.h"
+
+using namespace mlir;
+using namespace moe;
+
+GenericInput::GenericInput(Value tensor)
+    : tensor(tensor), loops(llvm::to_vector(llvm::seq<unsigned>(
+                          cast<ShapedType>(tensor.getType()).getRank()))) {}
+
+Value GenericBuilder::generic(Value init, unsigned reductions, Inputs inputs,
+                              Body body) {
+  GenericInput output(init);
+  SmallVector<utils::IteratorType> iterators(output.loops.size(),
+                                             utils::IteratorType::parallel);
+  iterators.append(reductions, utils::IteratorType::reduction);
+  auto getMap = [&](const GenericInput &operand) {
+    return AffineMap::getMultiDimMapWithTargets(iterators.size(), operand.loops,
+                                                getContext());
+  };
+  SmallVector<AffineMap> maps = llvm::map_to_vector(inputs, getMap);
+  maps.push_back(getMap(output));
+  Values tensors = llvm::map_to_vector(
+      inputs, [](const GenericInput &input) { return input.tensor; });
+  auto emitBody = [&](OpBuilder &, Location, ValueRange elements) {
+    linalg::YieldOp::create(*this, body(elements));
+  };
+  return linalg::GenericOp::create(*this, init.getType(), tensors, init, maps,
+                                   iterators, emitBody)
+      .getResult(0);
+}
+
+Value GenericBuilder::map(Sizes sizes, Type element, Inputs inputs, Body body) {
+  return generic(
+      tensor::EmptyOp::create(*this, sizes, element), 0, inputs,
+      [&](ValueRange elements) { return body(elements.drop_back()); });
+}
+
+Value GenericBuilder::reduce(Sizes sizes, arith::AtomicRMWKind combiner,
+                             TypedAttr initial, Inputs inputs, Body body) {
+  return generic(filled(sizes, initial), 1, inputs, [&](ValueRange elements) {
+    return arith::getReductionOp(combiner, *this, getLoc(), elements.back(),
+                                 body(elements.drop_back()));
+  });
+}
+
+Value GenericBuilder::filled(Sizes sizes, TypedAttr element) {
+  Value empty = tensor::EmptyOp::create(*this, sizes, element.getType());
+  return linalg::FillOp::create(*this, constant(element), empty).getResult(0);
+}
+
+OpFoldResult GenericBuilder::size(Value tensor, unsigned dimension) {
+  return tensor::getMixedSize(*this, getLoc(), tensor, dimension);
+}
+
+SmallVector<OpFoldResult> GenericBuilder::sizes(Value tensor) {
+  return tensor::getMixedSizes(*this, getLoc(), tensor);
+}
+
+Value GenericBuilder::constant(TypedAttr value) {
+  return arith::ConstantOp::create(*this, value);
+}
+
+Value GenericBuilder::position(unsigned loop) {
+  return linalg::IndexOp::create(*this, loop);
+}
+
+Value GenericBuilder::convert(Value value, Type type) {
+  if (isa<FloatType>(type))
+    return convertScalarToDtype(*this, getLoc(), value, type,
+                                /*isUnsignedCast=*/false);
+  return getValueOrCreateCastToIndexLike(*this, getLoc(), type, value);
+}
+
+Value GenericBuilder::at(Value tensor, ValueRange indices) {
+  return tensor::ExtractOp::create(
+      *this, tensor,
+      llvm::map_to_vector(indices, [&](Value i) { return toIndex(i); }));
+}
+
+template <typename FloatOp, typename IntegerOp>
+static Value createBinary(GenericBuilder &b, Value lhs, Value rhs) {
+  if (isa<FloatType>(lhs.getType()))
+    return FloatOp::create(b, lhs, rhs);
+  return IntegerOp::create(b, lhs, rhs);
+}
+
+Value GenericBuilder::add(Value lhs, Value rhs) {
+  return createBinary<arith::AddFOp, arith::AddIOp>(*this, lhs, rhs);
+}
+
+Value GenericBuilder::subtract(Value lhs, Value rhs) {
+  return createBinary<arith::SubFOp, arith::SubIOp>(*this, lhs, rhs);
+}
+
+Value GenericBuilder::multiply(Value lhs, Value rhs) {
+  return createBinary<arith::MulFOp, arith::MulIOp>(*this, lhs, rhs);
+}
+
+Value GenericBuilder::divide(Value lhs, Value rhs) {
+  return createBinary<arith::DivFOp, arith::DivSIOp>(*this, lhs, rhs);
+}
+
+Value GenericBuilder::equal(Value lhs, Value rhs) {
+  if (isa<FloatType>(lhs.getType()))
+    return arith::CmpFOp::create(*this, arith::CmpFPredicate::OEQ, lhs, rhs);
+  return arith::CmpIOp::create(*this, arith::CmpIPredicate::eq, lhs, rhs);
+}
+
+Value GenericBuilder::less(Value lhs, Value rhs) {
+  if (isa<FloatType>(lhs.getType()))
+    return arith::CmpFOp::create(*this, arith::CmpFPredicate::OLT, lhs, rhs);
+  return arith::CmpIOp::create(*this, arith::CmpIPredicate::slt, lhs, rhs);
+}
+
+Value GenericBuilder::both(Value lhs, Value rhs) {
+  return arith::AndIOp::create(*this, lhs, rhs);
+}
+
+Value GenericBuilder::select(Value condition, Value ifTrue, Value ifFalse) {
+  return arith::SelectOp::create(*this, condition, ifTrue, ifFalse);
+}
+
+Value GenericBuilder::when(Value condition, function_ref<Value()> then,
+                           Value otherwise) {
+  return whenAll(condition, [&] { return Values{then()}; }, otherwise)[0];
+}
+
+GenericBuilder::Values GenericBuilder::whenAll(Value condition,
+                                               function_ref<Values()> then,
+                                               ValueRange otherwise) {
+  auto emitThen = [&](OpBuilder &, Location) {
+    scf::YieldOp::create(*this, then());
+  };
+  auto emitElse = [&](OpBuilder &, Location) {
+    scf::YieldOp::create(*this, otherwise);
+  };
+  return scf::IfOp::create(*this, condition, emitThen, emitElse).getResults();
+}
+
+GenericBuilder::Values
+GenericBuilder::loop(Value count, ValueRange initial,
+                     function_ref<Values(Value, ValueRange)> body) {
+  auto emitBody = [&](OpBuilder &, Location, Value i, ValueRange carried) {
+    scf::YieldOp::create(*this, body(i, carried));
+  };
+  Value zero = index(0), one = index(1);
+  return scf::ForOp::create(*this, zero, count, one, initial, emitBody)
+      .getResults();
+}
+
+Value moe::expandGather(OpBuilder &builder, GatherOp op) {
+  GenericBuilder b(op.getLoc(), builder);
+  Type element = op.getType().getElementType();
+  auto copyElement = [&](Value source, Value column) {
+    Value k = b.i32(op.getK());
+    Value token = b.divide(source, k);
+    Value value = b.at(op.getX(), {token, column});
+    if (!op.getWeights())
+      return value;
+    Value choice = arith::RemSIOp::create(b, source, k);
+    Value weight = b.toF32(b.at(op.getWeights(), {token, choice}));
+    return b.convert(b.multiply(weight, b.toF32(value)), element);
+  };
+  return b.map({b.size(op.getSources(), 0), b.size(op.getX(), 1)}, element,
+               {op.getSources()}, [&](ValueRange in) {
+                 Value column = b.position(1);
+                 Value zero = b.constant(b.getZeroAttr(element));
+                 return b.when(
+                     b.isPresent(in[0]),
+                     [&] { return copyElement(in[0], column); }, zero);
+               });
+}
+
+Value moe::expandCombine(OpBuilder &builder, CombineOp op) {
+  GenericBuilder b(op.getLoc(), builder);
+  Type element = op.getType().getElementType();
+  auto addRoute = [&](Value token, Value choice, Value column, Value sum) {
+    Value slot = b.at(op.getSlots(), {token, choice});
+    auto addRow = [&]() -> Value {
+      Value value = b.toF32(b.at(op.getRows(), {slot, column}));
+      if (!op.getWeights())
+        return b.add(sum, value);
+      Value weight = b.toF32(b.at(op.getWeights(), {token, choice}));
+      return math::FmaOp::create(b, weight, value, sum);
+    };
+    return b.when(b.isPresent(slot), addRow, sum);
+  };
+  auto sumRoutes = [&](ValueRange) {
+    Value token = b.position(0), column = b.position(1);
+    Value k = b.index(op.getSlots().getType().getDimSize(1));
+    Value total = b.loop(k, b.f32(0), [&](Value choice, ValueRange sum) {
+      return GenericBuilder::Values{addRoute(token, choice, column, sum[0])};
+    })[0];
+    return b.convert(total, element);
+  };
+  return b.map({b.size(op.getSlots(), 0), b.size(op.getRows(), 1)}, element, {},
+               sumRoutes);
+}
