@@ -4,7 +4,7 @@
 set -euo pipefail
 
 build_packages=(make cmake ninja-build ccache clang-22 lld-22 liblld-22-dev llvm-22-dev
-  libmlir-22-dev mlir-22-tools libdlpack-dev libzstd-dev zlib1g-dev)
+  libmlir-22-dev mlir-22-tools libdlpack-dev nlohmann-json3-dev libzstd-dev zlib1g-dev)
 test_packages=(llvm-22-tools clang-format-22 clang-tidy-22 libgtest-dev python3-venv
   qemu-user xz-utils)
 # torch.compile and ggml are built with the system's compiler.
@@ -68,7 +68,7 @@ if [ -z "$prefix" ] || ! command -v cmake >/dev/null || ! command -v ninja >/dev
   cat >&2 <<'END'
 Install these, then run make again:
   LLVM, MLIR and LLD 22 with their headers (set MLIR_PREFIX to their prefix)
-  a C++20 compiler, CMake 3.22, Ninja, libgomp and the DLPack header
+  a C++20 compiler, CMake 3.22, Ninja, libgomp, nlohmann-json and the DLPack header
   for the tests: lit, FileCheck, clang-format, clang-tidy, GoogleTest, Python 3.10, qemu-user
 END
   exit 1

@@ -1,0 +1,215 @@
+// The C API that loads and runs compiled modules. Link with -lmoe-runtime.
+//
+// Any function may be called from several threads at once, on the same module
+// too, as long as each run has its own results and workspace. None prints,
+// aborts or throws.
+
+#ifndef MOE_C_RUNTIME_H
+#define MOE_C_RUNTIME_H
+
+#include <dlpack/dlpack.h>
+#include <stddef.h>
+#include <stdint.h>
+
+#ifdef __cplusplus
+extern "C" {
+#endif
+
+#define MOE_API __attribute__((visibility("default")))
+#define MOE_FALLIBLE MOE_API __attribute__((warn_unused_result))
+
+/// Rises whenever a declaration in this header changes its meaning.
+#define MOE_RUNTIME_VERSION 1
+
+/// The most threads that a call can use.
+#define MOE_MAX_THREADS 4096
+
+/// The MOE_RUNTIME_VERSION that the library was built with.
+MOE_API int moeGetRuntimeVersion(void);
+
+/// The threads that a count of 0 stands for: OpenMP's limit for the calling
+/// thread, which OMP_NUM_THREADS and omp_set_num_threads set.
+MOE_API int moeGetDefaultThreads(void);
+
+//===----------------------------------------------------------------------===//
+// Statuses
+//===----------------------------------------------------------------------===//
+
+/// NULL for success. Any other status must be given to moeStatusDestroy.
+typedef struct MoeError *MoeStatus;
+
+typedef enum MoeStatusCode {
+  MoeOk,
+  MoeInvalidArgument, ///< The call was refused before anything ran.
+  MoeInvalidModule,   ///< The file is unreadable, damaged or of another kind.
+  MoeUnsupported,     ///< This machine lacks something that the module needs.
+  MoeOutOfMemory,
+  MoeDeviceError, ///< The CUDA driver reported a failure.
+  MoeDataFault,   ///< A kernel met an expert id, slot or count out of range.
+  MoeInternalError
+} MoeStatusCode;
+
+MOE_API MoeStatusCode moeStatusGetCode(MoeStatus status);
+/// The cause, in words. The text lives as long as the status.
+MOE_API const char *moeStatusGetMessage(MoeStatus status);
+MOE_API void moeStatusDestroy(MoeStatus status);
+
+//===----------------------------------------------------------------------===//
+// Modules
+//===----------------------------------------------------------------------===//
+
+typedef struct MoeModule MoeModule;
+typedef struct MoeFunction MoeFunction;
+
+/// The first size of a tensor whose number of rows each call decides.
+#define MOE_DYNAMIC (-1)
+
+/// An argument or a result.
+typedef struct MoeTensorInfo {
+  const char *name;
+  DLDataType dtype;
+  int ndim;
+  /// Only the first size can be MOE_DYNAMIC.
+  const int64_t *shape;
+  /// The shape of the uint8 tensor that holds this argument when packed: its
+  /// matrices, and the bytes of each. Both are 0 if it cannot be packed.
+  int64_t packedShape[2];
+} MoeTensorInfo;
+
+typedef struct MoeFunctionInfo {
+  const char *name;
+  size_t numArguments, numResults;
+  const MoeTensorInfo *arguments, *results;
+} MoeFunctionInfo;
+
+typedef struct MoeModuleInfo {
+  /// kDLCPU or kDLCUDA.
+  DLDeviceType deviceType;
+  /// What the module was compiled for, as a value of moe-compile's --target.
+  const char *target;
+  /// The IR that it was compiled from.
+  const char *source;
+  size_t numFunctions;
+  const MoeFunction *const *functions;
+} MoeModuleInfo;
+
+/// Loads what moe-compile wrote. The module keeps a copy of the bytes, so the
+/// file may then change. It is native code: load only what you trust. On
+/// failure `*out` is NULL.
+MOE_FALLIBLE MoeStatus moeModuleLoad(const char *path, MoeModule **out);
+MOE_FALLIBLE MoeStatus moeModuleLoadFromMemory(const void *bytes, size_t size,
+                                               MoeModule **out);
+
+/// Frees the module, its functions and their descriptions. Its runs must have
+/// finished.
+MOE_API void moeModuleDestroy(MoeModule *module);
+
+/// These two return NULL only if given NULL.
+MOE_API const MoeModuleInfo *moeModuleGetInfo(const MoeModule *module);
+MOE_API const MoeFunctionInfo *moeFunctionGetInfo(const MoeFunction *function);
+
+/// Finds a function by name. A `name` of NULL stands for the only function.
+MOE_FALLIBLE MoeStatus moeModuleFindFunction(const MoeModule *module,
+                                             const char *name,
+                                             const MoeFunction **out);
+
+/// Loads the module's kernels on `device`, which the first run there otherwise
+/// does. Call it before capturing a CUDA graph.
+MOE_FALLIBLE MoeStatus moeModulePrepare(const MoeModule *module,
+                                        DLDevice device);
+
+/// Waits for `stream`, then reports and clears the faults that this module's
+/// kernels have met on `device`. On the CPU a run reports its own faults.
+MOE_FALLIBLE MoeStatus moeModuleCheckFaults(const MoeModule *module,
+                                            DLDevice device, void *stream);
+
+//===----------------------------------------------------------------------===//
+// Running
+//
+// Tensors are dense and row-major, but for an argument whose first size is
+// dynamic, whose rows may be any distance apart. On the CPU they are aligned to
+// their elements, and on CUDA to 16 bytes.
+//===----------------------------------------------------------------------===//
+
+/// The alignment of the workspace and of packed arguments, in bytes.
+#define MOE_BUFFER_ALIGNMENT 64
+
+/// One call of a function. Fields that do not apply stay 0.
+typedef struct MoeCall {
+  /// Either every argument that can be packed is, or none is.
+  const DLTensor *arguments;
+  size_t numArguments;
+  /// No result may overlap another tensor or the workspace.
+  const DLTensor *results;
+  size_t numResults;
+  /// Scratch memory on the tensors' device. Its contents do not matter.
+  void *workspace;
+  size_t workspaceBytes;
+  /// CPU: the most threads to use, or 0 for moeGetDefaultThreads().
+  int threads;
+  /// CUDA: a stream of the device's primary context, or NULL for the default.
+  void *stream;
+} MoeCall;
+
+/// Writes the `ndim` sizes of result number `result`. Reads only the types and
+/// shapes of the call's arguments, so their data need not exist yet.
+MOE_FALLIBLE MoeStatus moeFunctionGetResultShape(const MoeFunction *function,
+                                                 const MoeCall *call,
+                                                 size_t result, int64_t *shape);
+
+/// Gives the least `workspaceBytes`. Reads only the types and shapes of the
+/// call's arguments, and its `threads`.
+MOE_FALLIBLE MoeStatus moeFunctionGetWorkspaceSize(const MoeFunction *function,
+                                                   const MoeCall *call,
+                                                   size_t *bytes);
+
+/// Checks the call and runs it, allocating nothing. On the CPU it returns when
+/// the results are written, and each thread needs 256 KB of stack. On CUDA it
+/// enqueues the kernels and does not wait.
+MOE_FALLIBLE MoeStatus moeFunctionRun(const MoeFunction *function,
+                                      const MoeCall *call);
+
+/// Packs argument number `argument` into `packed`, a uint8 tensor of its
+/// `packedShape`, on up to `threads` threads. Of a 3-D argument, `source` may
+/// hold just some experts, starting with number `first`.
+MOE_FALLIBLE MoeStatus moeFunctionPack(const MoeFunction *function,
+                                       size_t argument, const DLTensor *source,
+                                       int64_t first, const DLTensor *packed,
+                                       int threads);
+
+//===----------------------------------------------------------------------===//
+// Devices, for programs that have no other way to reach one. Each call serves
+// both the CPU and CUDA, and has finished its work when it returns.
+//===----------------------------------------------------------------------===//
+
+typedef struct MoeDeviceInfo {
+  char name[256];
+  uint64_t availableBytes;
+} MoeDeviceInfo;
+
+MOE_FALLIBLE MoeStatus moeDeviceGetInfo(DLDevice device, MoeDeviceInfo *info);
+
+/// Gives memory aligned for any use here, and NULL for 0 bytes. On the CPU,
+/// large blocks are put on huge pages.
+MOE_FALLIBLE MoeStatus moeDeviceAllocate(DLDevice device, size_t bytes,
+                                         void **out);
+MOE_FALLIBLE MoeStatus moeDeviceFree(DLDevice device, void *memory);
+
+MOE_FALLIBLE MoeStatus moeDeviceUpload(DLDevice device, void *memory,
+                                       const void *host, size_t bytes);
+MOE_FALLIBLE MoeStatus moeDeviceDownload(DLDevice device, void *host,
+                                         const void *memory, size_t bytes);
+MOE_FALLIBLE MoeStatus moeDeviceSynchronize(DLDevice device, void *stream);
+
+/// Calls `work(context)` and gives the time that it took. On CUDA, that is the
+/// time between events put on `stream` before and after it. A failure of `work`
+/// is handed on.
+MOE_FALLIBLE MoeStatus moeDeviceTime(DLDevice device, void *stream,
+                                     MoeStatus (*work)(void *context),
+                                     void *context, double *milliseconds);
+
+#ifdef __cplusplus
+} // extern "C"
+#endif
+
+#endif // MOE_C_RUNTIME_H

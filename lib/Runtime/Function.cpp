@@ -1,0 +1,285 @@
+// Checks a call against a function's signature, and runs it.
+
+#include "Function.h"
+#include "Faults.h"
+#include "Module.h"
+#include "ParallelLoop.h"
+#include "Tensors.h"
+
+#include <algorithm>
+
+using namespace moe::runtime;
+
+static_assert(MOE_BUFFER_ALIGNMENT == MOE_ABI_ALIGNMENT);
+
+static std::array<int64_t, 2> getPackedShape(const TensorSpec &spec) {
+  return {spec.packedBytes ? spec.getNumMatrices() : 0, spec.packedBytes};
+}
+
+static bool isPacked(const TensorSpec &spec, const DLTensor &tensor) {
+  return spec.packedBytes && isSameType(tensor.dtype, packedType);
+}
+
+static void checkCount(const FunctionSpec &function, const char *field,
+                       const DLTensor *tensors, size_t count, size_t expected) {
+  if (count != expected)
+    refuse("the number of ", field, " is ", count, ", but function '",
+           function.name, "' has ", expected);
+  if (count)
+    required(tensors, field);
+}
+
+namespace {
+/// Keeps a call's lists on the stack, up to about 100 tensors and 200 threads.
+struct StackMemory : std::pmr::monotonic_buffer_resource {
+  StackMemory() : monotonic_buffer_resource(bytes, sizeof(bytes)) {}
+
+  std::byte bytes[32768];
+};
+
+/// The sizes of one call, whose arguments have been found to have the right
+/// types and shapes.
+class CallSizes {
+public:
+  CallSizes(const FunctionSpec &function, const MoeCall &call,
+            std::pmr::memory_resource *memory)
+      : function(function), rows(memory) {
+    checkCount(function, "arguments", call.arguments, call.numArguments,
+               function.arguments.size());
+    rows.reserve(call.numArguments);
+    for (size_t i = 0; i < call.numArguments; ++i)
+      addArgument(function.arguments[i], call.arguments[i]);
+    if (packedExample && plainExample)
+      refuse(packedExample->label, " is packed and ", plainExample->label,
+             " is not; pack all that can be packed, or none");
+    for (const auto &[left, right] : function.equalRows)
+      if (evaluate(left) != evaluate(right))
+        refuse("sizes disagree: ", describe(left), " must equal ",
+               describe(right));
+  }
+
+  /// The first size of a result, if that is dynamic.
+  std::optional<int64_t> getRows(const TensorSpec &result) const {
+    if (!result.isDynamic())
+      return std::nullopt;
+    return evaluate(result.rows);
+  }
+
+  /// A call with the fields that sizes and `threads` decide.
+  MoeAbiCall startCall(int threads) const {
+    return {.rows = rows.data(),
+            .threads = resolveThreads(threads),
+            .packed = packedExample != nullptr};
+  }
+
+private:
+  void addArgument(const TensorSpec &spec, const DLTensor &tensor) {
+    if (isPacked(spec, tensor)) {
+      packedExample = &spec;
+      checkType(spec.label, tensor, packedType, getPackedShape(spec));
+    } else {
+      if (spec.packedBytes)
+        plainExample = &spec;
+      checkType(spec.label, tensor, spec.dtype, spec.shape);
+    }
+    if (!spec.isDynamic())
+      return rows.push_back(spec.shape.empty() ? 0 : spec.shape[0]);
+    if (tensor.shape[0] > spec.maxRows)
+      refuse(spec.label, " has ", tensor.shape[0], " rows, but the limit is ",
+             spec.maxRows);
+    rows.push_back(tensor.shape[0]);
+  }
+
+  int64_t evaluate(const RowCount &count) const {
+    int64_t product = count.times;
+    if (count.argument &&
+        __builtin_mul_overflow(count.times, rows[*count.argument], &product))
+      refuse(describe(count), " is more than 2^63");
+    return product;
+  }
+
+  std::string describe(const RowCount &count) const {
+    if (!count.argument)
+      return concat(count.times);
+    return concat(count.times == 1 ? "" : concat(count.times, " times "),
+                  "the ", rows[*count.argument], " rows of ",
+                  function.arguments[*count.argument].label);
+  }
+
+  const FunctionSpec &function;
+  std::pmr::vector<int64_t> rows;
+  /// Of the arguments that can be packed, one that is and one that is not.
+  const TensorSpec *packedExample = nullptr, *plainExample = nullptr;
+};
+
+struct HostCall : MoeAbiCall {
+  ParallelLoop loop;
+};
+
+struct PackJob {
+  MoeAbiPack *pack;
+  const char *source;
+  char *packed;
+  size_t sourceBytes, packedBytes;
+};
+} // namespace
+
+MoeFunction::MoeFunction(const MoeModule &module, size_t index)
+    : module(module), spec(module.getManifest().functions[index]) {
+  const Image &image = module.getImage();
+  runEntry = image.find<MoeAbiRun>(concat("moe_run_", index));
+  workspaceEntry = image.find<MoeAbiWorkspace>(concat("moe_workspace_", index));
+  packEntries.resize(spec.arguments.size());
+  for (size_t i = 0; i < spec.arguments.size(); ++i)
+    if (spec.arguments[i].packedBytes)
+      packEntries[i] =
+          image.find<MoeAbiPack>(concat("moe_pack_", index, "_", i));
+
+  for (const auto *list : {&spec.arguments, &spec.results}) {
+    for (const TensorSpec &tensor : *list) {
+      auto [matrices, bytes] = getPackedShape(tensor);
+      tensors.push_back({tensor.name.c_str(),
+                         tensor.dtype,
+                         int(tensor.shape.size()),
+                         tensor.shape.data(),
+                         {matrices, bytes}});
+    }
+  }
+  info = {spec.name.c_str(), spec.arguments.size(), spec.results.size(),
+          tensors.data(), tensors.data() + spec.arguments.size()};
+}
+
+void MoeFunction::getResultShape(const MoeCall &call, size_t result,
+                                 int64_t *shape) const {
+  if (result >= spec.results.size())
+    refuse("function '", spec.name, "' has no result number ", result);
+  StackMemory memory;
+  CallSizes sizes(spec, call, &memory);
+  const TensorSpec &tensor = spec.results[result];
+  if (tensor.shape.empty())
+    return;
+  std::ranges::copy(tensor.shape, required(shape, "shape"));
+  shape[0] = sizes.getRows(tensor).value_or(shape[0]);
+}
+
+size_t MoeFunction::getWorkspaceSize(const MoeCall &call) const {
+  StackMemory memory;
+  CallSizes sizes(spec, call, &memory);
+  MoeAbiCall abiCall = sizes.startCall(call.threads);
+  return workspaceEntry(&abiCall);
+}
+
+/// The device that all tensors must be on: the first one of the right type.
+static DLDevice chooseDevice(DLDeviceType type, const MoeCall &call) {
+  for (std::span tensors : {std::span(call.arguments, call.numArguments),
+                            std::span(call.results, call.numResults)})
+    for (const DLTensor &tensor : tensors)
+      if (getDevice(tensor).device_type == type)
+        return getDevice(tensor);
+  return {type, 0};
+}
+
+static void runOnHost(MoeAbiRun *entry, const MoeAbiCall &common,
+                      std::pmr::memory_resource *memory) {
+  Faults faults{};
+  HostCall call{common, ParallelLoop(common.threads, memory)};
+  call.faults = faults.data();
+  call.parallelFor = [](MoeAbiCall *base, int64_t items, MoeAbiTask *task,
+                        const int64_t *arguments) {
+    static_cast<HostCall *>(base)->loop.run(items, task, arguments);
+  };
+  entry(&call);
+  reportFaults(faults);
+}
+
+void MoeFunction::run(const MoeCall &call) const {
+  StackMemory memory;
+  CallSizes sizes(spec, call, &memory);
+  checkCount(spec, "results", call.results, call.numResults,
+             spec.results.size());
+  DLDevice device = chooseDevice(module.getManifest().deviceType, call);
+
+  std::pmr::vector<Region> regions(&memory);
+  regions.reserve(tensors.size() + 1);
+  for (size_t i = 0; i < call.numArguments; ++i) {
+    const TensorSpec &argument = spec.arguments[i];
+    Placement placement{.device = device,
+                        .allowsRowStride = argument.isDynamic()};
+    if (isPacked(argument, call.arguments[i]))
+      placement.alignment = MOE_ABI_ALIGNMENT;
+    regions.push_back(locate(argument.label, call.arguments[i], placement));
+  }
+  for (size_t i = 0; i < call.numResults; ++i) {
+    const TensorSpec &result = spec.results[i];
+    checkType(result.label, call.results[i], result.dtype, result.shape,
+              sizes.getRows(result));
+    regions.push_back(locate(result.label, call.results[i], {device}));
+  }
+
+  MoeAbiCall abiCall = sizes.startCall(call.threads);
+  size_t workspaceBytes = workspaceEntry(&abiCall);
+  if (call.workspaceBytes < workspaceBytes)
+    refuse("the workspace has ", call.workspaceBytes,
+           " bytes, but this call needs ", workspaceBytes);
+  regions.push_back(Region::get("the workspace", call.workspace, 0,
+                                workspaceBytes, MOE_ABI_ALIGNMENT));
+  for (size_t written = call.numArguments; written < regions.size(); ++written)
+    for (size_t other = 0; other < written; ++other)
+      regions[written].checkDisjointFrom(regions[other]);
+
+  std::pmr::vector<void *> data(tensors.size(), &memory);
+  std::pmr::vector<int64_t> rowStrides(tensors.size(), &memory);
+  for (size_t i = 0; i < tensors.size(); ++i) {
+    data[i] = regions[i].data;
+    rowStrides[i] = regions[i].rowStride;
+  }
+  abiCall.tensors = data.data();
+  abiCall.rowStrides = rowStrides.data();
+  abiCall.workspace = call.workspace;
+  if (const CudaProgram *program = module.prepare(device))
+    program->run(runEntry, abiCall, call.stream);
+  else
+    runOnHost(runEntry, abiCall, &memory);
+}
+
+static void packMatrices(const int64_t *arguments, int64_t thread,
+                         MoeAbiWorker *worker,
+                         int64_t (*next)(MoeAbiWorker *)) {
+  const auto &job = *reinterpret_cast<const PackJob *>(arguments[0]);
+  for (int64_t i = next(worker); i >= 0; i = next(worker))
+    job.pack(job.source + i * job.sourceBytes,
+             job.packed + i * job.packedBytes);
+}
+
+void MoeFunction::pack(size_t index, const DLTensor &source, int64_t first,
+                       const DLTensor &packed, int threads) const {
+  if (index >= spec.arguments.size())
+    refuse("function '", spec.name, "' has no argument number ", index);
+  const TensorSpec &argument = spec.arguments[index];
+  if (!argument.packedBytes)
+    refuse(argument.label, " cannot be packed");
+
+  bool hasExperts = argument.shape.size() == 3;
+  checkType(argument.label, source, argument.dtype, argument.shape,
+            hasExperts ? std::optional(MOE_DYNAMIC) : std::nullopt);
+  int64_t count = hasExperts ? source.shape[0] : 1;
+  if (first < 0 || count > argument.getNumMatrices() - first)
+    refuse("cannot pack ", count, " matrices from number ", first,
+           " on: ", argument.label, " has ", argument.getNumMatrices());
+  std::string packedLabel = "packed " + argument.label;
+  checkType(packedLabel, packed, packedType, getPackedShape(argument));
+  DLDevice host{kDLCPU, 0};
+  Region from = locate(argument.label, source, {host});
+  Region to = locate(packedLabel, packed, {host, MOE_ABI_ALIGNMENT});
+  to.checkDisjointFrom(from);
+  if (count == 0)
+    return;
+
+  PackJob job{packEntries[index], from.data,
+              to.data + first * argument.packedBytes, from.bytes / count,
+              size_t(argument.packedBytes)};
+  auto address = reinterpret_cast<int64_t>(&job);
+  StackMemory memory;
+  ParallelLoop(resolveThreads(threads), &memory)
+      .run(count, packMatrices, &address);
+}

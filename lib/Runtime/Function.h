@@ -1,0 +1,34 @@
+// One function of a loaded module.
+
+#ifndef MOE_RUNTIME_FUNCTION_H
+#define MOE_RUNTIME_FUNCTION_H
+
+#include "Manifest.h"
+#include "moe/ModuleABI.h"
+
+/// The methods behave as the moeFunction functions of the C API.
+struct MoeFunction {
+  MoeFunction(const MoeModule &module, size_t index);
+  MoeFunction(const MoeFunction &) = delete;
+  MoeFunction &operator=(const MoeFunction &) = delete;
+
+  const MoeFunctionInfo &getInfo() const { return info; }
+  void getResultShape(const MoeCall &call, size_t result, int64_t *shape) const;
+  size_t getWorkspaceSize(const MoeCall &call) const;
+  void run(const MoeCall &call) const;
+  void pack(size_t argument, const DLTensor &source, int64_t first,
+            const DLTensor &packed, int threads) const;
+
+private:
+  const MoeModule &module;
+  const moe::runtime::FunctionSpec &spec;
+  MoeAbiRun *runEntry;
+  MoeAbiWorkspace *workspaceEntry;
+  /// For each argument; null if it cannot be packed.
+  std::vector<MoeAbiPack *> packEntries;
+  /// The arguments, then the results.
+  std::vector<MoeTensorInfo> tensors;
+  MoeFunctionInfo info;
+};
+
+#endif // MOE_RUNTIME_FUNCTION_H

@@ -1,0 +1,62 @@
+// What a module says about itself. moe/ModuleABI.h describes the format.
+
+#ifndef MOE_RUNTIME_MANIFEST_H
+#define MOE_RUNTIME_MANIFEST_H
+
+#include "moe-c/Runtime.h"
+
+#include <optional>
+#include <string>
+#include <string_view>
+#include <vector>
+
+namespace moe::runtime {
+
+/// A number of rows: `times` times those of `argument`, or just `times`.
+struct RowCount {
+  std::optional<size_t> argument;
+  int64_t times = 0;
+};
+
+struct TensorSpec {
+  bool isDynamic() const { return !shape.empty() && shape[0] == MOE_DYNAMIC; }
+  /// The matrices that are packed one by one.
+  int64_t getNumMatrices() const { return shape.size() == 3 ? shape[0] : 1; }
+
+  std::string name;
+  /// How errors name it, such as "argument 'x'".
+  std::string label;
+  DLDataType dtype;
+  std::vector<int64_t> shape;
+  int64_t maxRows = 0;     ///< Of a dynamic argument.
+  int64_t packedBytes = 0; ///< Of each matrix of an argument.
+  RowCount rows;           ///< Of a dynamic result.
+};
+
+struct FunctionSpec {
+  std::string name;
+  std::vector<TensorSpec> arguments, results;
+  std::vector<std::pair<RowCount, RowCount>> equalRows;
+};
+
+struct KernelSpec {
+  std::string name;
+  int threads, sharedBytes;
+};
+
+struct Manifest {
+  /// Parses and validates, so that users can rely on every index and size.
+  static Manifest parse(std::string_view text);
+
+  DLDeviceType deviceType;
+  /// The value of --target that gives this code.
+  std::string target;
+  std::vector<std::string> features;
+  int computeCapability = 0;
+  std::vector<KernelSpec> kernels;
+  std::vector<FunctionSpec> functions;
+};
+
+} // namespace moe::runtime
+
+#endif // MOE_RUNTIME_MANIFEST_H
