@@ -1,0 +1,1 @@
+"""Times MoE layers beside their peers and the ceilings of the machine."""

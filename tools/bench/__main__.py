@@ -1,0 +1,109 @@
+"""`make bench`: times each layer and its peers, one process at a time, and reports."""
+
+import argparse
+import itertools
+import re
+import sys
+import tempfile
+from collections.abc import Sequence
+from pathlib import Path
+
+from bench.cases import Case, Layer, Timing
+from bench.options import parse_options
+from bench.ours import Measurement, Tools
+from bench.peers import Settings, run_peer
+from bench.peers.ggml_build import build_ggml
+from bench.process import CommandFailed
+from bench.report import Report, Result
+
+# A peer may hold a second, repacked copy of the weights, and temporaries too.
+MEMORY_PER_WEIGHT_BYTE = 2.5
+
+
+def log(message: str) -> None:
+    print(message, file=sys.stderr, flush=True)
+
+
+def fits_in_memory(layer: Layer) -> bool:
+    (kilobytes,) = re.findall(r"MemAvailable: *(\d+)", Path("/proc/meminfo").read_text())
+    return MEMORY_PER_WEIGHT_BYTE * layer.weight_bytes < 1024 * int(kilobytes)
+
+
+def time_ours(tools: Tools, layer: Layer, token_counts: Sequence[int]) -> list[Result]:
+    """Results with no peers yet. The ceilings are the best of those just before and after."""
+    cases = [Case(layer, tokens) for tokens in token_counts]
+    before = tools.ceilings()
+    with tempfile.TemporaryDirectory() as scratch:
+        try:
+            compiled = tools.compile(layer, Path(scratch))
+        except CommandFailed as error:
+            failed = Measurement(Timing(reason=str(error)))
+            return [Result(case, before, failed, failed, None, {}) for case in cases]
+        results = []
+        for case in cases:
+            packed = tools.time(compiled, case.tokens)
+            in_place = tools.time(compiled, case.tokens, "--in-place")
+            after = tools.ceilings()
+            ceilings = before.best_with(after)
+            results.append(Result(case, ceilings, packed, in_place, compiled.compile_seconds, {}))
+            before = after
+        return results
+
+
+def measure(options: argparse.Namespace) -> Report:
+    ggml_libraries = ""
+    if "ggml" in options.peers:
+        log("Building ggml for this CPU")
+        ggml_libraries = str(build_ggml(options.build / "peers"))
+    settings = Settings(
+        options.threads,
+        sampling_seconds=options.sampling_seconds,
+        limit_seconds=options.limit,
+        ggml_libraries=ggml_libraries,
+    )
+    tools = Tools(options.build / "bin", options.threads)
+    report = Report([], options.threads, {})
+    for layer, cases in itertools.groupby(options.cases, lambda case: case.layer):
+        title = f"{layer.model.title}, {layer.dtype}"
+        if not fits_in_memory(layer):
+            log(f"{title}: left out, for lack of memory")
+            continue
+        token_counts = [case.tokens for case in cases]
+        log(f"{title}: moe-run")
+        results = time_ours(tools, layer, token_counts)
+        for peer in options.peers:
+            log(f"{title}: {peer}")
+            run = run_peer(peer, layer, token_counts, settings)
+            report.versions.update(run.versions)
+            for result in results:
+                result.peers[peer] = run.timings[result.case.tokens]
+        report.results.extend(results)
+    return report
+
+
+def write_whole(path: Path, text: str) -> None:
+    partial = path.with_name(path.name + ".partial")
+    partial.write_text(text)
+    partial.replace(path)
+
+
+def main() -> str | None:
+    """Returns an error message if one of our own cases did not run. A missed target is no error."""
+    options = parse_options()
+    try:
+        options.output.mkdir(parents=True, exist_ok=True)
+        report = measure(options)
+        if not report.results:
+            return "error: no selected layer fits in memory"
+        print(f"\n{report.markdown()}")
+        write_whole(options.output / "report.md", report.markdown())
+        write_whole(options.output / "report.json", report.json())
+    except (CommandFailed, OSError) as error:
+        return f"error: {error}"
+    log(f"Wrote report.md and report.json in {options.output}")
+    ours = (run for result in report.results for run in (result.packed, result.in_place))
+    return next((f"error: {run.timing.reason}" for run in ours if run.timing.reason), None)
+
+
+if __name__ == "__main__":
+    sys.exit(main())

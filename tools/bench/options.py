@@ -1,0 +1,70 @@
+"""The command line of `make bench`."""
+
+import argparse
+import os
+from collections.abc import Sequence
+from pathlib import Path
+
+from bench.cases import ELEMENT_BYTES, HEADLINE_CASES, MODELS, TOKEN_COUNTS, Case, Layer
+from bench.peers import PEERS, Settings
+
+QUICK_TOKEN_COUNTS = (1, 512)
+QUICK_PEERS = ("eager", "ggml")
+QUICK_SECONDS = 0.5
+
+
+def _positive(text: str) -> int:
+    if not text.isdecimal() or int(text) < 1:
+        raise argparse.ArgumentTypeError(f"expected a whole number above 0, not '{text}'")
+    return int(text)
+
+
+def parse_options(arguments: Sequence[str] | None = None) -> argparse.Namespace:
+    """Adds `cases` to the options: the cases that they select."""
+    parser = argparse.ArgumentParser(
+        prog="make bench ARGS=...",
+        description="Times MoE layers on the CPU, beside their peers and their floors. "
+        "By default, the six headline cases of Qwen3-30B-A3B.",
+    )
+    add = parser.add_argument
+    add("--models", nargs="+", choices=[*MODELS, "all"], default=["qwen3"])
+    add("--dtypes", nargs="+", choices=list(ELEMENT_BYTES), help="default: both")
+    add("--tokens", nargs="+", type=_positive, metavar="N", help=f"default: {TOKEN_COUNTS}")
+    add("--peers", nargs="*", choices=PEERS, help="default: all; with no name, none")
+    add("--threads", type=_positive, default=len(os.sched_getaffinity(0)), metavar="N")
+    add("--quick", action="store_true", help="default to bf16, two token counts and two peers")
+    add(
+        "--limit",
+        type=_positive,
+        default=Settings.limit_seconds,
+        metavar="SECONDS",
+        help="give up on a peer's case after this long (default: %(default)s)",
+    )
+    add("--build", type=Path, default=Path("build"), metavar="DIR", help="the build folder")
+    add("--output", type=Path, metavar="DIR", help="for the reports (default: BUILD/bench)")
+    options = parser.parse_args(arguments)
+
+    options.output = options.output or options.build / "bench"
+    options.sampling_seconds = QUICK_SECONDS if options.quick else Settings.sampling_seconds
+    if options.peers is None:
+        options.peers = QUICK_PEERS if options.quick else PEERS
+    if options.quick:
+        options.dtypes = options.dtypes or ["bf16"]
+        options.tokens = options.tokens or QUICK_TOKEN_COUNTS
+    options.cases = _select_cases(options.models, options.dtypes, options.tokens)
+    return options
+
+
+def _select_cases(
+    models: Sequence[str], dtypes: Sequence[str] | None, token_counts: Sequence[int] | None
+) -> list[Case]:
+    cases = [
+        Case(Layer(name, dtype), tokens)
+        for name in MODELS
+        for dtype in ELEMENT_BYTES
+        for tokens in sorted(set(token_counts or TOKEN_COUNTS))
+        if (name in models or "all" in models) and dtype in (dtypes or ELEMENT_BYTES)
+    ]
+    if token_counts:
+        return cases
+    return [case for case in cases if case.layer.name != "qwen3" or case in HEADLINE_CASES]

@@ -1,0 +1,53 @@
+"""Drives the project's own tools, as a user would."""
+
+import json
+from dataclasses import dataclass, fields
+from pathlib import Path
+
+from bench.cases import Ceilings, Layer, Timing
+from bench.process import CommandFailed, run
+
+
+@dataclass(frozen=True)
+class Measurement:
+    timing: Timing
+    extra_bytes: int | None = None
+    """moe-run's peak resident memory, less the experts' weights."""
+
+
+@dataclass(frozen=True)
+class CompiledLayer:
+    layer: Layer
+    path: Path
+    compile_seconds: float
+
+
+@dataclass(frozen=True)
+class Tools:
+    folder: Path
+    threads: int
+
+    def ceilings(self) -> Ceilings:
+        command = (self.folder / "moe-ceilings", "--json", "--threads", str(self.threads))
+        measured = json.loads(run(*command).stdout)
+        return Ceilings(**{field.name: measured[field.name] for field in fields(Ceilings)})
+
+    def compile(self, layer: Layer, scratch: Path) -> CompiledLayer:
+        source, module = scratch / "layer.mlir", scratch / "layer.so"
+        (scratch / "config.json").write_text(json.dumps(layer.config()))
+        run(self.folder / "moe-import", scratch, "--layer", "0", "-o", source)
+        seconds = run(self.folder / "moe-compile", source, "--target", "cpu", "-o", module).seconds
+        return CompiledLayer(layer, module, seconds)
+
+    def time(self, compiled: CompiledLayer, tokens: int, *options: str) -> Measurement:
+        try:
+            finished = run(
+                self.folder / "moe-run",
+                compiled.path,
+                *("--random", "--tokens", str(tokens), "--benchmark", "--json", *options),
+                environment={"OMP_NUM_THREADS": str(self.threads)},
+            )
+        except CommandFailed as error:
+            return Measurement(Timing(reason=str(error)))
+        timing = Timing(json.loads(finished.stdout)["median_ms"])
+        return Measurement(timing, finished.peak_rss_bytes - compiled.layer.weight_bytes)

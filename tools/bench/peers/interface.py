@@ -1,0 +1,20 @@
+"""What the worker needs of a peer."""
+
+from collections.abc import Callable
+from typing import Any, Protocol
+
+from bench.peers.weights import Array
+
+
+class Unsupported(Exception):
+    """The peer has no way to run this layer."""
+
+
+class Peer(Protocol):
+    versions: dict[str, str]
+
+    def bind(self, x: Array) -> Callable[[], Any]:
+        """Prepares a call of the whole layer on `x`, which returns once the result is complete."""
+
+    def to_numpy(self, result: Any) -> Array:
+        """The latest call's result, as [tokens, hidden] in f32."""

@@ -1,0 +1,170 @@
+"""Judges the results against their targets, and writes them as Markdown and as JSON."""
+
+import json
+from collections.abc import Iterable, Sequence
+from dataclasses import asdict, dataclass
+from typing import Any
+
+from bench.cases import IN_PLACE_ALLOWANCE, Case, Ceilings, Target, Timing
+from bench.ours import Measurement
+
+JSON_VERSION = 1
+ABSENT = "-"
+
+
+@dataclass(frozen=True)
+class Result:
+    case: Case
+    ceilings: Ceilings
+    packed: Measurement
+    in_place: Measurement
+    compile_seconds: float | None
+    peers: dict[str, Timing]
+
+    @property
+    def floor_ms(self) -> float:
+        return self.case.floor_ms(self.ceilings)
+
+    @property
+    def target(self) -> Target:
+        return self.case.target(self.ceilings)
+
+    @property
+    def best_peer_ms(self) -> float | None:
+        return min((peer.median_ms for peer in self.peers.values() if peer.median_ms), default=None)
+
+    @property
+    def packed_meets_target(self) -> bool | None:
+        return self._meets_target(self.packed, 1)
+
+    @property
+    def in_place_meets_target(self) -> bool | None:
+        return self._meets_target(self.in_place, IN_PLACE_ALLOWANCE)
+
+    def _meets_target(self, measurement: Measurement, allowance: float) -> bool | None:
+        """None if a time that the verdict needs is missing."""
+        allowed_ms = self.target.allowed_ms(self.floor_ms, self.best_peer_ms)
+        if allowed_ms is None or measurement.timing.median_ms is None:
+            return None
+        return measurement.timing.median_ms <= allowance * allowed_ms
+
+
+@dataclass(frozen=True)
+class Report:
+    results: list[Result]
+    threads: int
+    versions: dict[str, str]
+
+    def json(self) -> str:
+        def describe(result: Result) -> dict[str, Any]:
+            return asdict(result) | {
+                "floor_ms": result.floor_ms,
+                "target": asdict(result.target),
+                "packed_meets_target": result.packed_meets_target,
+                "in_place_meets_target": result.in_place_meets_target,
+            }
+
+        report = {
+            "version": JSON_VERSION,
+            "threads": self.threads,
+            "versions": self.versions,
+            "results": [describe(result) for result in self.results],
+        }
+        return json.dumps(report, indent=2) + "\n"
+
+    def markdown(self) -> str:
+        ceilings = self.results[0].ceilings
+        facts = [
+            ceilings.device,
+            f"threads: {self.threads}",
+            f"bf16 instructions: {_verdict(ceilings.bf16_instructions)}",
+            *(f"{name} {version}" for name, version in self.versions.items()),
+        ]
+        reasons: list[str] = []
+        sections = [
+            "; ".join(facts) + ".",
+            "Median times of the whole layer, in ms:",
+            _table([_times(result, reasons) for result in self.results]),
+            "\n".join(f"- [{number}] {reason}" for number, reason in enumerate(reasons, 1)),
+            f"Against the targets. In place may take {IN_PLACE_ALLOWANCE}x the target's time:",
+            _table([_ratios(result) for result in self.results]),
+            "Ceilings beside each case, compile time, and peak memory beyond the weights:",
+            _table([_costs(result) for result in self.results]),
+        ]
+        return "\n\n".join(filter(None, sections)) + "\n"
+
+
+def _title(case: Case) -> str:
+    tokens = "1 token" if case.tokens == 1 else f"{case.tokens} tokens"
+    return f"{case.layer.model.title}, {case.layer.dtype}, {tokens}"
+
+
+def _milliseconds(value: float) -> str:
+    return f"{value:.{2 if value < 10 else 1 if value < 100 else 0}f}"
+
+
+def _ratio(numerator: float | None, denominator: float | None) -> str:
+    return f"{numerator / denominator:.2f}x" if numerator and denominator else ABSENT
+
+
+def _verdict(holds: bool | None) -> str:
+    return ABSENT if holds is None else "yes" if holds else "no"
+
+
+def _times(result: Result, reasons: list[str]) -> dict[str, str]:
+    """A missing time becomes the number of its reason in `reasons`, which this extends."""
+    timings = {"Packed": result.packed.timing, "In place": result.in_place.timing} | result.peers
+    row = {"Case": _title(result.case), "Floor": _milliseconds(result.floor_ms)}
+    for name, timing in timings.items():
+        if timing.median_ms is not None:
+            row[name] = _milliseconds(timing.median_ms)
+            continue
+        reason = f"{name}: {timing.reason}"
+        if reason not in reasons:
+            reasons.append(reason)
+        row[name] = f"[{reasons.index(reason) + 1}]"
+    return row
+
+
+def _ratios(result: Result) -> dict[str, str]:
+    packed_ms, target = result.packed.timing.median_ms, result.target
+    goals = [
+        target.over_floor and f"within {target.over_floor:g}x of the floor",
+        target.over_peers and f"{target.over_peers:g}x the best peer",
+    ]
+    return {
+        "Case": _title(result.case),
+        "Packed / floor": _ratio(packed_ms, result.floor_ms),
+        "Best peer / packed": _ratio(result.best_peer_ms, packed_ms),
+        "In place / packed": _ratio(result.in_place.timing.median_ms, packed_ms),
+        "Target": ", ".join(goal for goal in goals if goal),
+        "Met": _verdict(result.packed_meets_target),
+        "Met in place": _verdict(result.in_place_meets_target),
+    }
+
+
+def _costs(result: Result) -> dict[str, str]:
+    def megabytes(measurement: Measurement) -> str:
+        return ABSENT if measurement.extra_bytes is None else f"{measurement.extra_bytes / 1e6:.0f}"
+
+    seconds = result.compile_seconds
+    return {
+        "Case": _title(result.case),
+        "GFLOP/s": f"{result.ceilings.gflops(result.case.layer.dtype):.0f}",
+        "GB/s": f"{result.ceilings.read_gbps:.1f}",
+        "Compile, s": ABSENT if seconds is None else f"{seconds:.2f}",
+        "Packed, MB": megabytes(result.packed),
+        "In place, MB": megabytes(result.in_place),
+    }
+
+
+def _table(rows: Sequence[dict[str, str]]) -> str:
+    """Padded, so that it also reads well in a terminal."""
+    widths = [max(len(name), *(len(row[name]) for row in rows)) for name in rows[0]]
+
+    def line(cells: Iterable[str]) -> str:
+        first, *rest = cells
+        return f"| {' | '.join([first.ljust(widths[0]), *map(str.rjust, rest, widths[1:])])} |"
+
+    rule = ["-" * widths[0], *("-" * (width - 1) + ":" for width in widths[1:])]
+    return "\n".join([line(rows[0]), line(rule), *(line(row.values()) for row in rows)])
