@@ -1,2 +1,5 @@
 add_subdirectory(bench)
 add_subdirectory(moe-opt)
+if(MOE_BUILD_TESTS)
+  add_subdirectory(moe-emulate)
+endif()

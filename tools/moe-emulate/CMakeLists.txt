@@ -1,0 +1,35 @@
+add_library(MoEEmulatedDriver SHARED
+  Driver/Context.cpp
+  Driver/Device.cpp
+  Driver/Memory.cpp
+  Driver/Module.cpp
+  Driver/Stream.cpp
+  Instructions/Compare.cpp
+  Instructions/Control.cpp
+  Instructions/Convert.cpp
+  Instructions/Float.cpp
+  Instructions/Integer.cpp
+  Instructions/Matrix.cpp
+  Instructions/Memory.cpp
+  Machine/Block.cpp
+  Machine/GlobalMemory.cpp
+  Machine/SharedMemory.cpp
+  Machine/Warp.cpp
+  Ptx/Lexer.cpp
+  Ptx/Parser.cpp
+  Ptx/Statement.cpp
+  Ptx/Symbols.cpp)
+target_include_directories(MoEEmulatedDriver PRIVATE .)
+# PTX integers wrap, and its floats round where the program says. The lane loops
+# need variable vector shifts and FMA to be fast.
+target_compile_options(MoEEmulatedDriver PRIVATE
+  -O2 -fwrapv -ffp-contract=off -fno-math-errno
+  $<$<STREQUAL:${CMAKE_SYSTEM_PROCESSOR},x86_64>:-march=x86-64-v3>)
+# A directory of its own keeps it away from programs that want the real driver.
+set_target_properties(MoEEmulatedDriver PROPERTIES
+  OUTPUT_NAME cuda
+  SOVERSION 1
+  LIBRARY_OUTPUT_DIRECTORY ${CMAKE_LIBRARY_OUTPUT_DIRECTORY}/moe-emulate)
+
+add_executable(moe-emulate moe-emulate.cpp)
+add_dependencies(moe-emulate MoEEmulatedDriver)
