@@ -45,7 +45,7 @@ class Tools:
                 self.folder / "moe-run",
                 compiled.path,
                 *("--random", "--tokens", str(tokens), "--benchmark", "--json", *options),
-                environment={"OMP_NUM_THREADS": str(self.threads)},
+                *("--threads", str(self.threads)),
             )
         except CommandFailed as error:
             return Measurement(Timing(reason=str(error)))

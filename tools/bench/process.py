@@ -27,14 +27,12 @@ def failure_reason(status: int, stderr: str) -> str:
     return lines[-1] if lines else f"exit status {status}"
 
 
-def run(*command: str | Path, environment: dict[str, str] | None = None) -> Finished:
+def run(*command: str | Path) -> Finished:
     """Runs a command to its end, or raises CommandFailed."""
     with tempfile.TemporaryFile("w+") as stdout, tempfile.TemporaryFile("w+") as stderr:
         start = time.perf_counter()
         try:
-            child = subprocess.Popen(
-                command, stdout=stdout, stderr=stderr, env=os.environ | (environment or {})
-            )
+            child = subprocess.Popen(command, stdout=stdout, stderr=stderr)
         except OSError as error:
             raise CommandFailed(f"{command[0]}: {error.strerror}") from error
         # Unlike Popen.wait, this gives the child's own peak memory.

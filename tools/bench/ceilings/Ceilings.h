@@ -42,6 +42,9 @@ struct Effort {
 Ceilings measureCPU(const Effort &effort, int threads);
 Ceilings measureCUDA(const Effort &effort);
 
+/// The PTX that measureCUDA runs.
+std::string ceilingKernels();
+
 } // namespace moe::bench
 
 #endif // MOE_TOOLS_BENCH_CEILINGS_H

@@ -20,6 +20,7 @@ Measures the best multiply-add rates and read bandwidth of this machine.
   --target cpu|cuda  the device to measure (default: cpu)
   --threads N        CPU threads (default: one for each available CPU)
   --json             print one JSON object
+  --print-ptx        print the GPU's kernels, and measure nothing
   --smoke-test       do almost no work; the rates printed mean nothing
 )";
 
@@ -27,7 +28,7 @@ struct Options {
   std::string target = "cpu";
   int threads = 0;
   Effort effort;
-  bool json = false, help = false;
+  bool json = false, printPtx = false, help = false;
 };
 
 int availableCPUs() {
@@ -49,10 +50,11 @@ int parseThreads(const std::string &text) {
 }
 
 Options parseOptions(int argc, char **argv) {
-  enum Name { Target, Threads, Json, SmokeTest, Help };
+  enum Name { Target, Threads, Json, PrintPtx, SmokeTest, Help };
   const option known[] = {{"target", required_argument, nullptr, Target},
                           {"threads", required_argument, nullptr, Threads},
                           {"json", no_argument, nullptr, Json},
+                          {"print-ptx", no_argument, nullptr, PrintPtx},
                           {"smoke-test", no_argument, nullptr, SmokeTest},
                           {"help", no_argument, nullptr, Help},
                           {}};
@@ -67,6 +69,9 @@ Options parseOptions(int argc, char **argv) {
       break;
     case Json:
       options.json = true;
+      break;
+    case PrintPtx:
+      options.printPtx = true;
       break;
     case SmokeTest:
       options.effort = {.readBytes = 1 << 16, .loopSteps = 1, .trials = 1};
@@ -88,6 +93,8 @@ Ceilings measure(const Options &options) {
   if (options.target == "cpu")
     return measureCPU(options.effort,
                       options.threads ? options.threads : availableCPUs());
+  if (options.target == "cuda")
+    return measureCUDA(options.effort);
   throw std::runtime_error("--target must be cpu or cuda, not '" +
                            options.target + "'");
 }
@@ -130,6 +137,8 @@ int main(int argc, char **argv) try {
   Options options = parseOptions(argc, argv);
   if (options.help)
     std::cout << usage;
+  else if (options.printPtx)
+    std::cout << ceilingKernels();
   else
     (options.json ? printJson : printText)(measure(options));
   return 0;

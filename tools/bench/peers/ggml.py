@@ -15,7 +15,7 @@ import ml_dtypes
 import numpy as np
 
 from bench.peers import Settings
-from bench.peers.weights import Array, Weights, aligned_copy
+from bench.peers.weights import Array, Weights, aligned_copy, aligned_empty
 
 Tensor = int
 TYPES = {np.dtype(np.float32): 0, np.dtype(ml_dtypes.bfloat16): 30}
@@ -83,6 +83,7 @@ class GgmlPeer:
         self.versions = {"ggml": ggml.version().decode()}
         self._model = weights.model
         self._arrays: list[Array] = []
+        self._x: Array = np.empty(0)
         self._backend = ggml.backend_cpu_init()
         ggml.backend_cpu_set_n_threads(self._backend, settings.threads)
         self._context = ggml.init(InitParams(CONTEXT_BYTES, None, True))
@@ -97,22 +98,16 @@ class GgmlPeer:
                 self._biases[name] = self._wrap_as_f32(getattr(weights, f"{name}_bias"))
 
     def bind(self, x: Array) -> Callable[[], Any]:
-        """Calls share their working memory, so binding more tokens ends the earlier calls."""
-        ggml, tokens = self._ggml, len(x)
-        graph = ggml.new_graph(self._context)
-        source = self._wrap_as_f32(x)
-        ids, routing_weights = self._route(source, tokens)
-        ggml.build_forward_expand(graph, routing_weights)
-        y = self._combine(self._experts(source, ids, tokens), routing_weights, tokens)
-        ggml.set_output(y)
-        ggml.build_forward_expand(graph, y)
-        if not ggml.gallocr_alloc_graph(self._allocator, graph):
-            raise MemoryError("ggml could not allocate the graph")
+        # llama.cpp too keeps its graph for as long as the token count stays the same.
+        if len(x) != len(self._x):
+            self._x = aligned_empty(x.shape, np.float32)
+            self._graph, self._y = self._build_graph(self._wrap(self._x), len(x))
+        self._x[...] = x
 
         def call() -> Tensor:
-            if status := ggml.backend_graph_compute(self._backend, graph):
+            if status := self._ggml.backend_graph_compute(self._backend, self._graph):
                 raise RuntimeError(f"ggml failed with status {status}")
-            return y
+            return self._y
 
         return call
 
@@ -120,6 +115,18 @@ class GgmlPeer:
         y = np.empty(self._ggml.nelements(result), np.float32)
         self._ggml.backend_tensor_get(result, y.ctypes.data, 0, y.nbytes)
         return y.reshape(-1, self._model.hidden)
+
+    def _build_graph(self, x: Tensor, tokens: int) -> tuple[int, Tensor]:
+        ggml = self._ggml
+        graph = ggml.new_graph(self._context)
+        ids, routing_weights = self._route(x, tokens)
+        ggml.build_forward_expand(graph, routing_weights)
+        y = self._combine(self._experts(x, ids, tokens), routing_weights, tokens)
+        ggml.set_output(y)
+        ggml.build_forward_expand(graph, y)
+        if not ggml.gallocr_alloc_graph(self._allocator, graph):
+            raise MemoryError("ggml could not allocate the graph")
+        return graph, y
 
     def _route(self, x: Tensor, tokens: int) -> tuple[Tensor, Tensor]:
         ggml, context, model = self._ggml, self._context, self._model

@@ -14,7 +14,7 @@ class Peer(Protocol):
     versions: dict[str, str]
 
     def bind(self, x: Array) -> Callable[[], Any]:
-        """Prepares a call of the whole layer on `x`, which returns once the result is complete."""
+        """Prepares the next call: the whole layer on `x`, until the result is complete."""
 
     def to_numpy(self, result: Any) -> Array:
         """The latest call's result, as [tokens, hidden] in f32."""

@@ -1,13 +1,11 @@
 """The process that times one peer on one layer. It prints a JSON line for each token count."""
 
-import itertools
 import json
 import os
 import signal
 import statistics
 import sys
 import time
-from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
@@ -15,12 +13,11 @@ import numpy as np
 from bench.cases import Layer, Timing
 from bench.peers import PYTORCH_PEERS, Settings
 from bench.peers.interface import Peer, Unsupported
-from bench.peers.weights import Array, Weights, plain_loop, routing_margins
+from bench.peers.weights import Weights, aligned_copy, plain_loop, routing_margins
 
-# As in moe-run. Each input chooses other experts, which keeps the weights out of the caches.
-ROTATING_INPUTS = 8
 FEWEST_SAMPLES = 3
 CHECKED_TOKENS = 2
+CANDIDATE_TOKENS = 32
 # On the relative error's norm. In bf16 the peers round every intermediate, logits included.
 TOLERANCES = {"bf16": 3e-2, "f32": 1e-4}
 
@@ -42,14 +39,13 @@ def load_peer(name: str, weights: Weights, settings: Settings) -> Peer:
     return GgmlPeer(weights, settings)
 
 
-def median_ms(calls: Sequence[Callable[[], Any]], seconds: float) -> float:
-    rotation = itertools.cycle(calls)
-
+def median_ms(peer: Peer, weights: Weights, tokens: int, seconds: float) -> float:
     def sample(fewest: int, duration: float) -> list[float]:
         samples: list[float] = []
         end = time.perf_counter() + duration
         while len(samples) < fewest or time.perf_counter() < end:
-            call = next(rotation)
+            # New tokens each time, as in moe-run: old ones would find their experts in cache.
+            call = peer.bind(weights.random((tokens, weights.model.hidden)))
             start = time.perf_counter()
             call()
             samples.append(time.perf_counter() - start)
@@ -60,26 +56,22 @@ def median_ms(calls: Sequence[Callable[[], Any]], seconds: float) -> float:
     return 1e3 * statistics.median(sample(FEWEST_SAMPLES, seconds))
 
 
-def largest_error(
-    peer: Peer, weights: Weights, inputs: Sequence[Array], calls: Sequence[Callable[[], Any]]
-) -> float:
+def largest_error(peer: Peer, weights: Weights, tokens: int) -> float:
     """Compares with the plain loop, on the tokens whose routing is furthest from a tie."""
-    margins = np.stack([routing_margins(weights, x) for x in inputs])
-    which = int(margins.max(axis=1).argmax())
-    result = peer.to_numpy(calls[which]())
+    candidates = weights.random((max(tokens, CANDIDATE_TOKENS), weights.model.hidden))
+    x = candidates[np.argsort(routing_margins(weights, candidates))[-tokens:]]
+    result = peer.to_numpy(peer.bind(aligned_copy(x, x.dtype))())
     errors = []
-    for token in np.argsort(margins[which])[-CHECKED_TOKENS:]:
-        expected = plain_loop(weights, inputs[which][token])
+    for token in range(tokens)[-CHECKED_TOKENS:]:
+        expected = plain_loop(weights, x[token])
         errors.append(np.linalg.norm(result[token] - expected) / np.linalg.norm(expected))
     return float(np.max(errors))
 
 
 def measure(peer: Peer, weights: Weights, tokens: int, seconds: float) -> Timing:
     """Times the peer, and withholds the time unless it computed the layer."""
-    inputs = [weights.random((tokens, weights.model.hidden)) for _ in range(ROTATING_INPUTS)]
-    calls = [peer.bind(x) for x in inputs]
-    median = median_ms(calls, seconds)
-    error = largest_error(peer, weights, inputs, calls)
+    median = median_ms(peer, weights, tokens, seconds)
+    error = largest_error(peer, weights, tokens)
     if error <= TOLERANCES[weights.layer.dtype]:
         return Timing(median)
     return Timing(reason=f"wrong result, with a relative error of {error:.2g}")
