@@ -1,0 +1,46 @@
+// The IR that a tool is given. Its diagnostics go to standard error.
+
+#ifndef MOE_TOOLS_COMPILE_IRFILE_H
+#define MOE_TOOLS_COMPILE_IRFILE_H
+
+#include "moe/Compiler/Compiler.h"
+
+#include "mlir/IR/Diagnostics.h"
+#include "mlir/IR/OwningOpRef.h"
+#include "llvm/Support/Error.h"
+#include "llvm/Support/MemoryBuffer.h"
+#include "llvm/Support/SourceMgr.h"
+
+namespace moe {
+
+/// Reads a file, or standard input for "-".
+llvm::Expected<std::unique_ptr<llvm::MemoryBuffer>>
+readInput(llvm::StringRef path);
+
+/// Compiles `module`, whose diagnostics say why if that fails.
+llvm::Expected<std::string>
+compileOrExplain(mlir::ModuleOp module, llvm::StringRef target, Output output);
+
+/// Prints `error`, if it is one, and returns the tool's exit status.
+int reportAndGetStatus(llvm::StringRef tool, llvm::Error error);
+
+class IRFile {
+public:
+  /// Parses and verifies text or bytecode.
+  static llvm::Expected<std::unique_ptr<IRFile>>
+  parse(llvm::MemoryBufferRef contents);
+
+  mlir::ModuleOp getModule() const { return *module; }
+
+private:
+  IRFile();
+
+  mlir::MLIRContext context;
+  llvm::SourceMgr sources;
+  mlir::SourceMgrDiagnosticHandler diagnostics;
+  mlir::OwningOpRef<mlir::ModuleOp> module;
+};
+
+} // namespace moe
+
+#endif // MOE_TOOLS_COMPILE_IRFILE_H

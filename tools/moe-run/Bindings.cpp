@@ -1,0 +1,237 @@
+// Binds a layer's arguments by name to stored tensors or to random values.
+
+#include "Bindings.h"
+#include "Roles.h"
+
+#include "moe/Checkpoint/Files.h"
+
+#include "llvm/ADT/StringExtras.h"
+#include "llvm/Support/WithColor.h"
+
+#include <cstring>
+
+using namespace llvm;
+using namespace moe;
+
+static bool isFloat(DType dtype) { return canConvert(dtype, DType::F32); }
+
+static bool isSignedInteger(DType dtype) {
+  return is_contained({DType::I8, DType::I16, DType::I32, DType::I64}, dtype);
+}
+
+/// Reads integers of one width as another, unless a value does not fit.
+static Error readIntegers(const Binding &binding, int64_t first, int64_t count,
+                          char *out) {
+  DType from = binding.stored->getDType();
+  unsigned fromBytes = getBitWidth(from) / 8;
+  unsigned toBytes = getBitWidth(binding.dtype) / 8;
+  std::vector<char> stored(count * fromBytes);
+  if (Error error = binding.stored->read(first, count, from, stored.data()))
+    return error;
+  for (int64_t i = 0; i < count; ++i) {
+    int64_t value = 0; // Low bytes come first.
+    std::memcpy(&value, &stored[i * fromBytes], fromBytes);
+    value = SignExtend64(value, 8 * fromBytes);
+    if (!isIntN(8 * toBytes, value))
+      return makeError("element {0} of tensor '{1}' is {2}, which is out of "
+                       "range for {3}",
+                       first + i, binding.name, value,
+                       getDTypeName(binding.dtype));
+    std::memcpy(out + i * toBytes, &value, toBytes);
+  }
+  return Error::success();
+}
+
+Error Binding::read(int64_t first, int64_t count, void *out) const {
+  if (random) {
+    random->generate(first, count, out);
+    return Error::success();
+  }
+  if (canConvert(stored->getDType(), dtype))
+    return stored->read(first, count, dtype, out);
+  return readIntegers(*this, first, count, static_cast<char *>(out));
+}
+
+static Error checkDType(const Binding &binding) {
+  DType from = binding.stored->getDType(), to = binding.dtype;
+  if (from == to || (isSignedInteger(from) && isSignedInteger(to)))
+    return Error::success();
+  std::string mismatch =
+      formatv("tensor '{0}' is {1}, but the layer takes {2}", binding.name,
+              getDTypeName(from), getDTypeName(to));
+  if (!canConvert(from, to))
+    return makeError("{0}", mismatch);
+  if (binding.isActivation && getBitWidth(from) >= getBitWidth(to))
+    return makeError("{0}; an activation is never rounded on loading, so save "
+                     "it as {1} or change the layer's type",
+                     mismatch, getDTypeName(to));
+  return Error::success();
+}
+
+/// The sizes of `stored` that make up the rows of a dynamic `argument`, which
+/// are none if its rank is too low.
+static ArrayRef<int64_t> getBatch(const MoeTensorInfo &argument,
+                                  ArrayRef<int64_t> stored) {
+  return stored.drop_back(std::min<size_t>(argument.ndim - 1, stored.size()));
+}
+
+static int64_t countRows(ArrayRef<int64_t> batch) {
+  uint64_t rows = 1;
+  for (uint64_t size : batch)
+    rows = SaturatingMultiply(rows, size);
+  return std::min<uint64_t>(rows, INT64_MAX);
+}
+
+/// Checks the stored shape, and takes the number of rows from it.
+static Error bindShape(Binding &binding, const MoeTensorInfo &argument) {
+  ArrayRef<int64_t> stored = binding.stored->getShape();
+  std::string expected = formatShape(binding.shape);
+  Shape flat(stored);
+  if (isDynamic(argument)) {
+    expected.replace(1, strlen("-1"), "?");
+    if (ArrayRef<int64_t> batch = getBatch(argument, stored); !batch.empty()) {
+      flat.erase(flat.begin() + 1, flat.begin() + batch.size());
+      binding.shape[0] = flat[0] = countRows(batch);
+    }
+  }
+  if (flat != binding.shape)
+    return makeError("tensor '{0}' has shape {1}, but the layer takes {2}",
+                     binding.name, formatShape(stored), expected);
+  return Error::success();
+}
+
+namespace {
+class Binder {
+public:
+  Binder(const Layer &layer, const BindingOptions &options)
+      : layer(layer), options(options) {}
+
+  Expected<Bindings> bindAll();
+
+private:
+  Error openFiles();
+  Error bindStored(Binding &binding, const MoeTensorInfo &argument);
+  Error bindRandom(Binding &binding, mlir::BlockArgument value);
+  Error reportMissing(StringRef name) const;
+
+  const Layer &layer;
+  const BindingOptions &options;
+  /// In the order in which they are searched.
+  std::vector<std::pair<std::string, Checkpoint>> files;
+  Bindings bindings;
+};
+} // namespace
+
+Error Binder::openFiles() {
+  for (const std::string &path : {options.inputs, options.weights}) {
+    if (path.empty())
+      continue;
+    Expected<Checkpoint> file = Checkpoint::open(path);
+    if (!file)
+      return file.takeError();
+    files.emplace_back(path, std::move(*file));
+  }
+  return Error::success();
+}
+
+Error Binder::reportMissing(StringRef name) const {
+  if (files.empty())
+    return makeError("nothing gives tensor '{0}'; pass --inputs, --weights or "
+                     "--random",
+                     name);
+  constexpr size_t mostShown = 4;
+  SmallVector<std::string> places;
+  for (const auto &[path, file] : files) {
+    ArrayRef<std::string> names = file.getNames();
+    places.push_back(formatv(
+        "'{0}' (which holds {1}{2})", path,
+        names.empty() ? "nothing" : join(names.take_front(mostShown), ", "),
+        names.size() > mostShown ? ", ..." : ""));
+  }
+  return makeError("tensor '{0}' is not in {1}", name, join(places, " or "));
+}
+
+/// Leaves `binding` as it is if no file holds it and it can be random.
+Error Binder::bindStored(Binding &binding, const MoeTensorInfo &argument) {
+  auto file = find_if(
+      files, [&](auto &file) { return file.second.contains(binding.name); });
+  if (file == files.end())
+    return options.random ? Error::success() : reportMissing(binding.name);
+  if (Error error = file->second.find(binding.name).moveInto(binding.stored))
+    return error;
+  if (Error error = bindShape(binding, argument))
+    return error;
+  if (isDynamic(argument)) {
+    if (!bindings.tokens)
+      bindings.tokens = binding.shape[0];
+    if (bindings.batch.size() < 2)
+      bindings.batch = Shape(getBatch(argument, binding.stored->getShape()));
+  }
+  return checkDType(binding);
+}
+
+Error Binder::bindRandom(Binding &binding, mlir::BlockArgument value) {
+  uint64_t seed = mixBits(options.seed) + value.getArgNumber();
+  if (isFloat(binding.dtype))
+    binding.random =
+        RandomValues::normal(binding.dtype, chooseDeviation(value), seed);
+  else if (std::optional<int64_t> experts = findExpertCount(value))
+    binding.random = RandomValues::below(binding.dtype, *experts, seed);
+  else
+    return makeError("cannot tell which integers are valid in '{0}', so "
+                     "--random cannot make it; give it with --inputs",
+                     binding.name);
+  if (isDynamic(layer.getArguments()[value.getArgNumber()])) {
+    if (!bindings.tokens)
+      return makeError("--random needs --tokens for the rows of '{0}'",
+                       binding.name);
+    binding.shape[0] = *bindings.tokens;
+  }
+  // A misspelt name in a checkpoint should not pass unseen.
+  if (!files.empty() && !binding.isActivation)
+    WithColor::note(errs(), "moe-run")
+        << "no file holds '" << binding.name << "', so it is random\n";
+  return Error::success();
+}
+
+Expected<Bindings> Binder::bindAll() {
+  if (Error error = openFiles())
+    return error;
+  auto values = layer.getSourceFunction().getArguments();
+  for (auto [argument, value] : zip_equal(layer.getArguments(), values)) {
+    bindings.arguments.push_back(
+        {argument.name, toDType(argument.dtype),
+         Shape(argument.shape, argument.shape + argument.ndim),
+         isActivation(value)});
+    if (Error error = bindStored(bindings.arguments.back(), argument))
+      return error;
+  }
+
+  if (!bindings.tokens)
+    bindings.tokens = options.tokens;
+  if (options.tokens && options.tokens != bindings.tokens)
+    return makeError("--tokens is {0}, but the files hold {1} tokens",
+                     *options.tokens, *bindings.tokens);
+  if (options.tokens && none_of(layer.getArguments(), isDynamic))
+    return makeError("--tokens does not apply, as all sizes of '{0}' are fixed",
+                     layer.getInfo().name);
+  for (auto [binding, value] : zip_equal(bindings.arguments, values))
+    if (!binding.stored)
+      if (Error error = bindRandom(binding, value))
+        return error;
+  return std::move(bindings);
+}
+
+Expected<Bindings> moe::bindArguments(const Layer &layer,
+                                      const BindingOptions &options) {
+  return Binder(layer, options).bindAll();
+}
+
+Shape Bindings::restoreBatch(const MoeTensorInfo &result,
+                             ArrayRef<int64_t> shape) const {
+  if (!isDynamic(result) || batch.empty() || shape[0] != countRows(batch))
+    return Shape(shape);
+  Shape restored = batch;
+  append_range(restored, shape.drop_front());
+  return restored;
+}

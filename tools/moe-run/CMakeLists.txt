@@ -1,0 +1,12 @@
+moe_add_tool(moe-run runMain
+  Benchmark.cpp
+  Bindings.cpp
+  Check.cpp
+  Execution.cpp
+  Layer.cpp
+  Loader.cpp
+  RandomValues.cpp
+  Roles.cpp
+  Tensor.cpp
+  moe-run.cpp
+  LINK MoEIRFile MoEReference moe-runtime)

@@ -1,0 +1,97 @@
+// Opens a layer from IR or from a compiled module.
+
+#include "Layer.h"
+
+#include "moe/Checkpoint/Files.h"
+
+#include "llvm/BinaryFormat/ELF.h"
+
+#include <chrono>
+
+using namespace llvm;
+using namespace moe;
+
+Error Layer::parse(MemoryBufferRef contents) {
+  if (Error error = IRFile::parse(contents).moveInto(file))
+    return error;
+  source = file->getModule();
+  return Error::success();
+}
+
+Error Layer::compile(StringRef target) {
+  auto start = std::chrono::steady_clock::now();
+  auto bytes = compileOrExplain(source, target, Output::SharedObject);
+  if (!bytes)
+    return bytes.takeError();
+  compileMilliseconds = std::chrono::duration<double, std::milli>(
+                            std::chrono::steady_clock::now() - start)
+                            .count();
+  return load(*bytes);
+}
+
+Error Layer::load(StringRef bytes) {
+  MoeModule *loaded;
+  MoeStatus status =
+      moeModuleLoadFromMemory(bytes.data(), bytes.size(), &loaded);
+  module.reset(loaded);
+  return toError(status);
+}
+
+Error Layer::openCompiled(MemoryBufferRef contents, StringRef target) {
+  StringRef path = contents.getBufferIdentifier();
+  if (Error error = load(contents.getBuffer()))
+    return createFileError(path, std::move(error));
+  if (!target.empty() && target != getTarget() &&
+      target != getTarget().split(':').first)
+    return makeError("'{0}' was compiled for {1}, but --target is {2}", path,
+                     getTarget(), target);
+  return parse(
+      {moeModuleGetInfo(getModule())->source, "<the module's source>"});
+}
+
+Error Layer::openIR(MemoryBufferRef contents, StringRef target) {
+  if (Error error = parse(contents))
+    return error;
+  return compile(target.empty() ? "cpu" : target);
+}
+
+Error Layer::selectFunction(const char *name) {
+  if (Error error =
+          toError(moeModuleFindFunction(getModule(), name, &function)))
+    return name ? std::move(error)
+                : makeError("{0} (see --function)", toString(std::move(error)));
+  sourceFunction = source.lookupSymbol<mlir::func::FuncOp>(getInfo().name);
+  if (!sourceFunction ||
+      sourceFunction.getNumArguments() != getInfo().numArguments)
+    return makeError("the module's source does not match its function '{0}'",
+                     getInfo().name);
+  // A missing GPU should show before gigabytes of weights are read.
+  return toError(moeModulePrepare(getModule(), getDevice()));
+}
+
+Expected<Layer> Layer::open(StringRef path, StringRef target,
+                            const std::string &function) {
+  auto contents = readInput(path);
+  if (!contents)
+    return contents.takeError();
+  bool isCompiled = path.ends_with(".so") ||
+                    (*contents)->getBuffer().starts_with(ELF::ElfMagic);
+  Layer layer;
+  if (Error error = isCompiled ? layer.openCompiled(**contents, target)
+                               : layer.openIR(**contents, target))
+    return error;
+  if (Error error =
+          layer.selectFunction(function.empty() ? nullptr : function.c_str()))
+    return error;
+  return layer;
+}
+
+Expected<Layer> Layer::compileSibling(mlir::ModuleOp source) const {
+  Layer sibling;
+  sibling.source = source;
+  if (Error error = sibling.compile(getTarget()))
+    return error;
+  if (Error error = sibling.selectFunction(getInfo().name))
+    return error;
+  return sibling;
+}

@@ -1,0 +1,116 @@
+// Allocates and moves tensors through the runtime.
+
+#include "Tensor.h"
+
+#include "moe/Checkpoint/Files.h"
+
+#include "llvm/Support/MathExtras.h"
+
+using namespace llvm;
+using namespace moe;
+
+constexpr std::pair<DType, DLDataTypeCode> typeCodes[] = {
+    {DType::F64, kDLFloat},   {DType::F32, kDLFloat}, {DType::F16, kDLFloat},
+    {DType::BF16, kDLBfloat}, {DType::I64, kDLInt},   {DType::I32, kDLInt},
+    {DType::I8, kDLInt},      {DType::U8, kDLUInt}};
+
+DType moe::toDType(DLDataType dtype) {
+  for (auto [candidate, code] : typeCodes)
+    if (code == dtype.code && getBitWidth(candidate) == dtype.bits)
+      return candidate;
+  llvm_unreachable("the runtime loads no module with another type");
+}
+
+DLDataType moe::toDLPack(DType dtype) {
+  for (auto [candidate, code] : typeCodes)
+    if (candidate == dtype)
+      return {uint8_t(code), uint8_t(getBitWidth(dtype)), 1};
+  llvm_unreachable("the runtime loads no module with another type");
+}
+
+Error moe::toError(MoeStatus status) {
+  if (!status)
+    return Error::success();
+  Error error = createStringError(Twine(moeStatusGetMessage(status)));
+  moeStatusDestroy(status);
+  return error;
+}
+
+void Tensor::Free::operator()(char *data) const {
+  // It fails only on a broken GPU, which the run has already reported.
+  moeStatusDestroy(moeDeviceFree(device, data));
+}
+
+uint64_t Tensor::getNumBytes() const {
+  uint64_t bytes = getBitWidth(dtype) / 8;
+  for (uint64_t size : shape)
+    bytes = SaturatingMultiply(bytes, size);
+  return bytes;
+}
+
+DLTensor Tensor::view() const {
+  return {.data = getData(),
+          .device = getDevice(),
+          .ndim = int(shape.size()),
+          .dtype = toDLPack(dtype),
+          .shape = const_cast<int64_t *>(shape.data())};
+}
+
+std::vector<DLTensor> moe::getViews(ArrayRef<Tensor> tensors) {
+  std::vector<DLTensor> views;
+  for (const Tensor &tensor : tensors)
+    views.push_back(tensor.view());
+  return views;
+}
+
+Error Tensor::allocate() {
+  void *memory;
+  MoeStatus status = moeDeviceAllocate(getDevice(), getNumBytes(), &memory);
+  data.reset(static_cast<char *>(memory));
+  return toError(status);
+}
+
+Error Tensor::poison() {
+  uint64_t bytes = getNumBytes();
+  std::string ones(std::min<uint64_t>(bytes, 1 << 20), '\xFF');
+  for (uint64_t done = 0; done < bytes; done += ones.size())
+    if (Error error =
+            toError(moeDeviceUpload(getDevice(), getData() + done, ones.data(),
+                                    std::min(ones.size(), bytes - done))))
+      return error;
+  return Error::success();
+}
+
+Error Tensor::moveToHost() {
+  if (isOnHost())
+    return Error::success();
+  Tensor copy(hostDevice, dtype, shape);
+  if (Error error = allocateAll(&copy))
+    return error;
+  MoeStatus status =
+      moeDeviceDownload(getDevice(), copy.getData(), getData(), getNumBytes());
+  *this = std::move(copy);
+  return toError(status);
+}
+
+Error moe::allocateAll(ArrayRef<Tensor *> tensors) {
+  uint64_t bytes = 0;
+  for (const Tensor *tensor : tensors)
+    bytes = SaturatingAdd(bytes, tensor->getNumBytes());
+  if (bytes == 0)
+    return Error::success();
+  // Linux would promise the memory, and kill the process when it is touched.
+  MoeDeviceInfo device;
+  if (Error error = toError(moeDeviceGetInfo(tensors[0]->getDevice(), &device)))
+    return error;
+  if (bytes > device.availableBytes)
+    return makeError("the run needs {0}{1:F2} GB of {2} memory, but only "
+                     "{3:F2} GB is available",
+                     bytes == UINT64_MAX ? "over " : "", bytes / 1e9,
+                     tensors[0]->isOnHost() ? "host" : "GPU",
+                     device.availableBytes / 1e9);
+  for (Tensor *tensor : tensors)
+    if (Error error = tensor->allocate())
+      return error;
+  return Error::success();
+}
