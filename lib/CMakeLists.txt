@@ -1,5 +1,6 @@
 add_subdirectory(Checkpoint)
 add_subdirectory(Dialect)
+add_subdirectory(Import)
 add_subdirectory(Transforms)
 add_subdirectory(Compiler)
 add_subdirectory(Runtime)

@@ -1,0 +1,17 @@
+// Builds the IR of one MoE block.
+
+#ifndef MOE_LIB_IMPORT_EMIT_H
+#define MOE_LIB_IMPORT_EMIT_H
+
+#include "Weights.h"
+
+namespace moe {
+
+/// The module is not yet verified. Its locations hold names for its values.
+mlir::OwningOpRef<mlir::ModuleOp> emitLayer(mlir::MLIRContext &context,
+                                            const Layer &layer,
+                                            const Weights &weights);
+
+} // namespace moe
+
+#endif // MOE_LIB_IMPORT_EMIT_H
