@@ -7,3 +7,4 @@ add_custom_target(check-moe-lit
   COMMAND ${MOE_LIT} --succinct --verbose ${CMAKE_CURRENT_BINARY_DIR}
   USES_TERMINAL)
 add_dependencies(check-moe-lit moe-opt)
+add_subdirectory(Reference)

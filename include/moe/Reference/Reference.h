@@ -6,10 +6,9 @@
 //   2. `buildProbe`, and run that on the target with the same arguments.
 //   3. `checkAgainstReference` with the results of both.
 //
-// Every DLTensor here is in host memory. Arguments are plain, never packed, and
-// are neither copied nor written. They are dense, but for the stride of a
-// dynamic first dimension. A module's context needs only the dialects that the
-// module uses, and the module is left as it is.
+// Every DLTensor here is dense and in host memory. Arguments are plain, never
+// packed, and are neither copied nor written. A module's context needs only the
+// dialects that the module uses, and the module is left as it is.
 
 #ifndef MOE_REFERENCE_REFERENCE_H
 #define MOE_REFERENCE_REFERENCE_H
