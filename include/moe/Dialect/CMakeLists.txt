@@ -7,3 +7,10 @@ mlir_tablegen(MoEOps.h.inc -gen-op-decls)
 mlir_tablegen(MoEOps.cpp.inc -gen-op-defs)
 add_public_tablegen_target(MoEOpsIncGen)
 add_dependencies(MoEGeneratedHeaders MoEOpsIncGen)
+
+# The reference page is committed, so that it can be read without a build.
+tablegen(MLIR dialect.md -gen-dialect-doc -dialect=moe)
+add_custom_target(dialect-doc DEPENDS dialect.md)
+add_custom_target(update-dialect-doc
+  COMMAND ${CMAKE_COMMAND} -E copy dialect.md ${PROJECT_SOURCE_DIR}/docs/dialect.md)
+add_dependencies(update-dialect-doc dialect-doc)

@@ -27,9 +27,11 @@ def MoE_GateOp
     7. An expert keeps at most `capacity` routes. First choices queue first,
        each rank of choice in token order. The other routes become empty.
 
-    An empty route has id -1 and weight 0. An expert whose logit is -inf is
-    never chosen. A token with a NaN or +inf logit gets the lowest ids and NaN
-    weights, so that the fault shows in its output.
+    An empty route has id -1 and weight 0. An expert whose logit is -inf, or
+    whose bias is -inf or NaN, is never chosen and adds nothing to its group's
+    rating. A token with a NaN or +inf logit gets the lowest ids and NaN
+    weights, so that the fault shows in its output. `given_ids` are kept in both
+    cases, and one outside [-1, E) is an error at run time.
 
     ```mlir
     %ids, %weights = moe.gate %logits top_k 8 score sigmoid
