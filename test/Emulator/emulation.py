@@ -9,8 +9,8 @@ from pathlib import Path
 
 import numpy as np
 
-BUILD = Path(__file__).parents[2] / "build"
-EMULATE = BUILD / "bin" / "moe-emulate"
+BIN = Path(os.environ.get("MOE_BIN") or Path(__file__).parents[2] / "build" / "bin")
+EMULATE = BIN.resolve() / "moe-emulate"
 
 PRELUDE = """
 import pickle, sys
@@ -31,6 +31,7 @@ def run_script(script, *options, stdin=b""):
         [EMULATE, *map(str, options), sys.executable, "-c", PRELUDE + textwrap.dedent(script)],
         input=stdin,
         capture_output=True,
+        timeout=600,
         cwd=Path(__file__).parent,
         env={**os.environ, "OPENBLAS_NUM_THREADS": "1"},
     )

@@ -35,6 +35,67 @@ void arithmetic(Statement &s) {
               [&]<typename T>(T) { bindOperator<Op, T>(s); });
 }
 
+/// Decodes an operation that from sm_90 also takes pairs of 16-bit values.
+template <typename Op>
+void pairedArithmetic(Statement &s) {
+  std::optional<unsigned> isSigned = s.choose("u16x2 s16x2");
+  if (!isSigned)
+    return arithmetic<Op>(s);
+  s.requireTarget(90);
+  auto bind = [&]<typename T>(T) {
+    lanewise(s, [](uint32_t a, uint32_t b) {
+      return uint32_t(Op()(T(a >> 16), T(b >> 16))) << 16 |
+             uint16_t(Op()(T(a), T(b)));
+    });
+  };
+  *isSigned ? bind(int16_t()) : bind(uint16_t());
+}
+
+template <typename Op>
+struct Rectified {
+  template <typename T>
+  T operator()(T a, T b) {
+    return std::max(Op()(a, b), T(0));
+  }
+};
+
+template <typename Op>
+void extremum(Statement &s) {
+  s.accept("relu") ? pairedArithmetic<Rectified<Op>>(s)
+                   : pairedArithmetic<Op>(s);
+}
+
+/// The operands are the result, two inputs, the carry in and the carry out.
+template <typename Op>
+void executeWithCarry(Warp &warp, const Instruction &instruction,
+                      LaneMask lanes) {
+  const std::vector<Register> &operands = instruction.operands;
+  Type type{Type::Bits, instruction.modifiers.type.bits};
+  forEachLane(lanes, [&](unsigned lane) {
+    auto get = [&](unsigned operand) -> __uint128_t {
+      return extend(warp.get(operands[operand], lane), type);
+    };
+    __uint128_t result = Op()(Op()(get(1), get(2)), get(3) & 1);
+    warp.set(operands[0], lane, result);
+    warp.set(operands[4], lane, result >> type.bits & 1);
+  });
+}
+
+/// Decodes add and sub, or with `readsCarry` addc and subc.
+template <typename Op, bool readsCarry>
+void addOrSubtract(Statement &s) {
+  bool writesCarry = s.accept("cc");
+  if (!readsCarry && !writesCarry)
+    return pairedArithmetic<Op>(s);
+  Type type = s.modifiers.type = s.takeType("u32 s32 u64 s64");
+  s.output(type);
+  s.input(type);
+  s.input(type);
+  readsCarry ? s.carry() : s.implicit(0);
+  writesCarry ? s.carry() : s.discard();
+  s.instruction.execute = executeWithCarry<Op>;
+}
+
 template <typename Op, typename PredicateOp = Op>
 void logic(Statement &s) {
   if (s.accept("pred"))
@@ -231,7 +292,8 @@ void makeMask(Statement &s) {
 InstructionTable getIntegerInstructions() {
   return {
       {"abs", arithmetic<Absolute>},
-      {"add", arithmetic<std::plus<>>},
+      {"add", addOrSubtract<std::plus<>, false>},
+      {"addc", addOrSubtract<std::plus<>, true>},
       {"and", logic<std::bit_and<>>},
       {"bfe", extractField},
       {"bfi", insertField},
@@ -242,8 +304,8 @@ InstructionTable getIntegerInstructions() {
       {"div", arithmetic<Divide>},
       {"lop3", lookUpLogic},
       {"mad", multiply<true>},
-      {"max", arithmetic<Maximum>},
-      {"min", arithmetic<Minimum>},
+      {"max", extremum<Maximum>},
+      {"min", extremum<Minimum>},
       {"mul", multiply<false>},
       {"neg", arithmetic<std::negate<>>},
       {"not", logic<std::bit_not<>, std::logical_not<>>},
@@ -254,7 +316,8 @@ InstructionTable getIntegerInstructions() {
       {"shf", funnelShift},
       {"shl", shiftLeft},
       {"shr", shiftRight},
-      {"sub", arithmetic<std::minus<>>},
+      {"sub", addOrSubtract<std::minus<>, false>},
+      {"subc", addOrSubtract<std::minus<>, true>},
       {"szext", extendField},
       {"xor", logic<std::bit_xor<>>},
   };

@@ -42,7 +42,7 @@ void Lexer::skipBlanks() {
     } else if (rest.starts_with("/*")) {
       length = rest.find("*/", 2);
       if (length == rest.npos)
-        error("unterminated comment");
+        fail(Status::InvalidPtx, "PTX line ", line, ": unterminated comment");
       length += 2;
     } else if (!std::isspace(static_cast<unsigned char>(rest[0]))) {
       return;

@@ -197,7 +197,7 @@ bool Statement::secondOutput() {
   if (isPresent)
     readOutput(predicate, Width::Exact);
   else
-    instruction.operands.push_back(symbols.getSink(false));
+    discard();
   return isPresent;
 }
 
@@ -209,6 +209,12 @@ void Statement::condition() {
 
 void Statement::implicit(uint32_t value) {
   instruction.operands.push_back(symbols.getConstant(value, false));
+}
+
+void Statement::carry() { instruction.operands.push_back(symbols.getCarry()); }
+
+void Statement::discard() {
+  instruction.operands.push_back(symbols.getSink(false));
 }
 
 void Statement::address() {

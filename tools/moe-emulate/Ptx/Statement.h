@@ -55,8 +55,11 @@ public:
   bool secondOutput();
   /// Reads `p` or `!p`.
   void condition();
-  /// Adds an operand that the text leaves out.
+  /// Add operands that the text leaves out: a constant, the carry flag, or an
+  /// output that nobody reads.
   void implicit(uint32_t value);
+  void carry();
+  void discard();
   /// Adds the base to the operands and the offset to the literals.
   void address();
   void label();

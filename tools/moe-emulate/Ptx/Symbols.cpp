@@ -55,6 +55,7 @@ Symbols::Symbols(Lexer &lexer, Kernel &kernel, Variables moduleVariables)
   current->variables = std::move(moduleVariables);
   openScope();
   sink = allocate({}, Slot{});
+  carry = allocate({});
   dynamicShared = allocate({0}, Slot{0});
 }
 

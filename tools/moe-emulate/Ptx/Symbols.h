@@ -45,6 +45,7 @@ public:
   Register getConstant(uint64_t value, bool isWide);
   /// A register that takes the results that nobody wants.
   Register getSink(bool isWide);
+  Register getCarry() const { return carry; }
 
   /// Once all labels are known, appends the targets that `name` stands for to
   /// the literals of the instruction being decoded.
@@ -81,7 +82,7 @@ private:
   std::vector<Reference> references;
   std::map<std::pair<uint64_t, bool>, Register> constants;
   std::map<std::string, Register> specials;
-  Register sink, dynamicShared;
+  Register sink, carry, dynamicShared;
   uint32_t dynamicAlignment = 16;
 };
 
