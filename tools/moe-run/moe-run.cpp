@@ -144,6 +144,9 @@ static Error run(const Options &options) {
 namespace moe {
 int runMain(int argc, char **argv) {
   InitLLVM initLLVM(argc, argv);
+  // LLVM's link-time optimiser, which is never used here, has taken the name.
+  if (cl::Option *taken = cl::getRegisteredOptions().lookup("threads"))
+    taken->removeArgument();
   Options options;
   cl::HideUnrelatedOptions(options.category);
   cl::ParseCommandLineOptions(argc, argv, "Runs an MoE layer\n");
