@@ -8,3 +8,4 @@ add_custom_target(check-moe-lit
   USES_TERMINAL)
 add_dependencies(check-moe-lit moe-opt dialect-doc)
 add_subdirectory(Reference)
+add_subdirectory(Runtime)

@@ -1,0 +1,50 @@
+add_executable(run_layer ${PROJECT_SOURCE_DIR}/examples/run_layer.c)
+target_link_libraries(run_layer PRIVATE moe-runtime)
+
+# Modules written by hand, which test the runtime apart from the compiler.
+foreach(name CPUModule CudaModule)
+  add_library(${name} MODULE Inputs/${name}.c)
+  target_include_directories(${name} PRIVATE ${PROJECT_SOURCE_DIR}/include)
+  set_target_properties(${name} PROPERTIES
+    PREFIX "" LIBRARY_OUTPUT_DIRECTORY ${CMAKE_CURRENT_BINARY_DIR})
+endforeach()
+
+function(add_runtime_test name module)
+  add_executable(${name} ${ARGN})
+  set_target_properties(${name} PROPERTIES
+    RUNTIME_OUTPUT_DIRECTORY ${CMAKE_CURRENT_BINARY_DIR})
+  target_include_directories(${name} PRIVATE ${PROJECT_SOURCE_DIR}/lib)
+  target_link_libraries(${name} PRIVATE moe-runtime GTest::gmock_main)
+  target_compile_options(${name} PRIVATE -O0) # Halves the time to build them.
+  target_compile_definitions(${name} PRIVATE MODULE_PATH="$<TARGET_FILE:${module}>")
+  add_dependencies(${name} ${module})
+endfunction()
+
+add_runtime_test(RuntimeTest CPUModule
+  CallTest.cpp
+  LoadTest.cpp
+  ParallelLoopTest.cpp
+  ${PROJECT_SOURCE_DIR}/lib/Runtime/ParallelLoop.cpp)
+target_link_libraries(RuntimeTest PRIVATE -l:libgomp.so.1)
+add_test(NAME Runtime COMMAND RuntimeTest)
+add_test(NAME Runtime.FewerThreads COMMAND RuntimeTest --gtest_filter=ParallelLoop.Hands*)
+set_tests_properties(Runtime.FewerThreads PROPERTIES ENVIRONMENT OMP_THREAD_LIMIT=3)
+set_tests_properties(Runtime Runtime.FewerThreads PROPERTIES TIMEOUT 600)
+
+add_runtime_test(CudaRuntimeTest CudaModule CudaTest.cpp)
+add_test(NAME Runtime.Cuda
+  COMMAND moe-emulate $<TARGET_FILE:CudaRuntimeTest> --gtest_filter=-*DriverRefusals)
+# The emulator fails a command whose requests it has refused.
+add_test(NAME Runtime.CudaRefusals
+  COMMAND moe-emulate $<TARGET_FILE:CudaRuntimeTest> --gtest_filter=*DriverRefusals)
+set_tests_properties(Runtime.CudaRefusals PROPERTIES
+  PASS_REGULAR_EXPRESSION "PASSED  . 1 test")
+
+# Compiles only if the runtime's own declarations agree with NVIDIA's header.
+find_path(CUDA_INCLUDE_DIR cuda.h HINTS /usr/local/cuda/include)
+add_library(CudaDeclarations OBJECT CudaDeclarations.cpp)
+target_include_directories(CudaDeclarations PRIVATE ${PROJECT_SOURCE_DIR}/lib)
+target_link_libraries(CudaDeclarations PRIVATE moe-runtime)
+if(CUDA_INCLUDE_DIR)
+  target_include_directories(CudaDeclarations SYSTEM PRIVATE ${CUDA_INCLUDE_DIR})
+endif()
