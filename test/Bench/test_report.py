@@ -15,9 +15,9 @@ BF16, F32 = Layer("qwen3", "bf16"), Layer("qwen3", "f32")
 NO_KERNEL = Timing(reason="no kernel")
 
 
-def result(case, packed_ms, in_place_ms, ceilings=ICE_LAKE, **peers):
+def result(case, packed_ms, in_place_ms, **peers):
     packed, in_place = (Measurement(Timing(ms), 40_000_000) for ms in (packed_ms, in_place_ms))
-    return Result(case, ceilings, packed, in_place, 1.5, peers)
+    return Result(case, (replace(ICE_LAKE, read_gbps=20), ICE_LAKE), packed, in_place, 1.5, peers)
 
 
 def cells(markdown):
@@ -92,7 +92,7 @@ def test_tables_and_json_give_times_ratios_and_reasons():
     assert [one, "2.70", "2.90", "4.00", "3.60", "[1]"] in rows
     assert [one, "1.08x", "1.24x", "1.38x", "within 1.1x of the floor", "yes", "no"] in rows
     assert [many, "1.51x", "4.43x", "1.07x", "5x the best peer", "no", "yes"] in rows
-    assert [many, "390", "28.0", "1.50", "40", "40"] in rows
+    assert [many, "390, 390", "20.0, 28.0", "1.50", "40", "40"] in rows
 
     first, second = json.loads(report.json())["results"]
     assert first["peers"]["onnxruntime"] == {"median_ms": None, "reason": "no kernel"}

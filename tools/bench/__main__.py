@@ -30,7 +30,7 @@ def fits_in_memory(layer: Layer) -> bool:
 
 
 def time_ours(tools: Tools, layer: Layer, token_counts: Sequence[int]) -> list[Result]:
-    """Results with no peers yet. The ceilings are the best of those just before and after."""
+    """Results with no peers yet."""
     cases = [Case(layer, tokens) for tokens in token_counts]
     before = tools.ceilings()
     with tempfile.TemporaryDirectory() as scratch:
@@ -38,14 +38,14 @@ def time_ours(tools: Tools, layer: Layer, token_counts: Sequence[int]) -> list[R
             compiled = tools.compile(layer, Path(scratch))
         except CommandFailed as error:
             failed = Measurement(Timing(reason=str(error)))
-            return [Result(case, before, failed, failed, None, {}) for case in cases]
+            return [Result(case, (before, before), failed, failed, None, {}) for case in cases]
         results = []
         for case in cases:
             packed = tools.time(compiled, case.tokens)
             in_place = tools.time(compiled, case.tokens, "--in-place")
             after = tools.ceilings()
-            ceilings = before.best_with(after)
-            results.append(Result(case, ceilings, packed, in_place, compiled.compile_seconds, {}))
+            readings = (before, after)
+            results.append(Result(case, readings, packed, in_place, compiled.compile_seconds, {}))
             before = after
         return results
 

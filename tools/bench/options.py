@@ -10,7 +10,7 @@ from bench.peers import PEERS, Settings
 
 QUICK_TOKEN_COUNTS = (1, 512)
 QUICK_PEERS = ("eager", "ggml")
-QUICK_SECONDS = 0.5
+QUICK_SECONDS = 0.3
 
 
 def _positive(text: str) -> int:

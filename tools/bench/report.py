@@ -15,11 +15,16 @@ ABSENT = "-"
 @dataclass(frozen=True)
 class Result:
     case: Case
-    ceilings: Ceilings
+    readings: tuple[Ceilings, Ceilings]
+    """The ceilings just before and just after our runs."""
     packed: Measurement
     in_place: Measurement
     compile_seconds: float | None
     peers: dict[str, Timing]
+
+    @property
+    def ceilings(self) -> Ceilings:
+        return Ceilings.best_with(*self.readings)
 
     @property
     def floor_ms(self) -> float:
@@ -88,7 +93,8 @@ class Report:
             "\n".join(f"- [{number}] {reason}" for number, reason in enumerate(reasons, 1)),
             f"Against the targets. In place may take {IN_PLACE_ALLOWANCE}x the target's time:",
             _table([_ratios(result) for result in self.results]),
-            "Ceilings beside each case, compile time, and peak memory beyond the weights:",
+            "Ceilings before and after each case (the floor uses the higher), compile time, and "
+            "moe-run's peak memory beyond the weights:",
             _table([_costs(result) for result in self.results]),
         ]
         return "\n\n".join(filter(None, sections)) + "\n"
@@ -147,11 +153,11 @@ def _costs(result: Result) -> dict[str, str]:
     def megabytes(measurement: Measurement) -> str:
         return ABSENT if measurement.extra_bytes is None else f"{measurement.extra_bytes / 1e6:.0f}"
 
-    seconds = result.compile_seconds
+    seconds, dtype = result.compile_seconds, result.case.layer.dtype
     return {
         "Case": _title(result.case),
-        "GFLOP/s": f"{result.ceilings.gflops(result.case.layer.dtype):.0f}",
-        "GB/s": f"{result.ceilings.read_gbps:.1f}",
+        "GFLOP/s": ", ".join(f"{reading.gflops(dtype):.0f}" for reading in result.readings),
+        "GB/s": ", ".join(f"{reading.read_gbps:.1f}" for reading in result.readings),
         "Compile, s": ABSENT if seconds is None else f"{seconds:.2f}",
         "Packed, MB": megabytes(result.packed),
         "In place, MB": megabytes(result.in_place),

@@ -4,6 +4,7 @@
 #include "Arithmetic.h"
 #include "Ceilings.h"
 
+#include <sched.h>
 #include <sys/mman.h>
 
 #include <algorithm>
@@ -22,14 +23,39 @@ namespace {
 
 using Clock = std::chrono::steady_clock;
 
+std::vector<int> availableCPUs() {
+  cpu_set_t set;
+  if (sched_getaffinity(0, sizeof(set), &set) != 0)
+    throw std::runtime_error("cannot list the CPUs that this process may use");
+  std::vector<int> cpus;
+  for (int cpu = 0; cpu < CPU_SETSIZE; ++cpu)
+    if (CPU_ISSET(cpu, &set))
+      cpus.push_back(cpu);
+  return cpus;
+}
+
+/// Keeps the calling thread to its own share of `cpus`. The scheduler can leave
+/// two new threads on one CPU for longer than a trial lasts.
+void bindToShare(const std::vector<int> &cpus, size_t thread, size_t threads) {
+  size_t first = thread * cpus.size() / threads;
+  size_t end = std::max(first + 1, (thread + 1) * cpus.size() / threads);
+  cpu_set_t share;
+  CPU_ZERO(&share);
+  for (size_t index = first; index < end; ++index)
+    CPU_SET(cpus[index], &share);
+  sched_setaffinity(0, sizeof(share), &share);
+}
+
 /// The seconds that `threads` threads take over `chunks` calls of `work`, not
 /// counting their start. Chunks are claimed, so that slow cores still help.
 double timeChunks(int threads, size_t chunks,
                   const std::function<void(size_t)> &work) {
+  std::vector<int> cpus = availableCPUs();
   std::atomic<int> arrived = 0;
   std::atomic<size_t> next = 0;
   std::vector<Clock::time_point> starts(threads), ends(threads);
   auto claimChunks = [&](int thread) {
+    bindToShare(cpus, thread, threads);
     for (++arrived; arrived < threads;)
       std::this_thread::yield();
     starts[thread] = Clock::now();
@@ -37,12 +63,11 @@ double timeChunks(int threads, size_t chunks,
       work(chunk);
     ends[thread] = Clock::now();
   };
-  std::vector<std::thread> helpers;
-  for (int thread = 1; thread < threads; ++thread)
-    helpers.emplace_back(claimChunks, thread);
-  claimChunks(0);
-  for (std::thread &helper : helpers)
-    helper.join();
+  std::vector<std::thread> workers;
+  for (int thread = 0; thread < threads; ++thread)
+    workers.emplace_back(claimChunks, thread);
+  for (std::thread &worker : workers)
+    worker.join();
   return std::chrono::duration<double>(std::ranges::max(ends) -
                                        std::ranges::min(starts))
       .count();
@@ -155,6 +180,8 @@ Ceilings measureCPU(const Effort &effort, int threads) {
   if (loops.empty())
     throw std::runtime_error("this CPU has none of AVX2, AVX-512 and NEON");
 
+  if (threads == 0)
+    threads = int(availableCPUs().size());
   Ceilings ceilings{.device = processorName(), .threads = threads};
   for (const ArithmeticLoop &loop : loops) {
     Rate rate = measureArithmetic(loop, effort, threads);

@@ -39,6 +39,7 @@ struct Effort {
 };
 
 /// These throw std::runtime_error when the device cannot be measured.
+/// With `threads` 0, there is one for each available CPU.
 Ceilings measureCPU(const Effort &effort, int threads);
 Ceilings measureCUDA(const Effort &effort);
 

@@ -31,13 +31,6 @@ struct Options {
   bool json = false, printPtx = false, help = false;
 };
 
-int availableCPUs() {
-  cpu_set_t cpus;
-  if (sched_getaffinity(0, sizeof(cpus), &cpus) != 0)
-    throw std::runtime_error("cannot count the CPUs; give --threads");
-  return CPU_COUNT(&cpus);
-}
-
 int parseThreads(const std::string &text) {
   int threads = 0;
   const char *end = text.data() + text.size();
@@ -91,8 +84,7 @@ Options parseOptions(int argc, char **argv) {
 
 Ceilings measure(const Options &options) {
   if (options.target == "cpu")
-    return measureCPU(options.effort,
-                      options.threads ? options.threads : availableCPUs());
+    return measureCPU(options.effort, options.threads);
   if (options.target == "cuda")
     return measureCUDA(options.effort);
   throw std::runtime_error("--target must be cpu or cuda, not '" +

@@ -20,7 +20,7 @@ PEERS = (*PYTORCH_PEERS, "onnxruntime", "ggml")
 class Settings:
     threads: int
     device: str = "cpu"
-    sampling_seconds: float = 2.0
+    sampling_seconds: float = 1.0
     """How long to go on sampling a case, once it has the fewest samples that will do."""
     limit_seconds: int = 120
     """When a case is given up, warm-up and compilation included."""

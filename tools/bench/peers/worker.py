@@ -51,7 +51,6 @@ def median_ms(peer: Peer, weights: Weights, tokens: int, seconds: float) -> floa
             samples.append(time.perf_counter() - start)
         return samples
 
-    sample(1, 0)  # This call may compile.
     sample(0, seconds / 4)  # These fill the peer's caches of kernels, which go by group size.
     return 1e3 * statistics.median(sample(FEWEST_SAMPLES, seconds))
 
@@ -69,11 +68,10 @@ def largest_error(peer: Peer, weights: Weights, tokens: int) -> float:
 
 
 def measure(peer: Peer, weights: Weights, tokens: int, seconds: float) -> Timing:
-    """Times the peer, and withholds the time unless it computed the layer."""
-    median = median_ms(peer, weights, tokens, seconds)
-    error = largest_error(peer, weights, tokens)
+    """Times the peer, provided that it computes the layer."""
+    error = largest_error(peer, weights, tokens)  # This first call may also compile.
     if error <= TOLERANCES[weights.layer.dtype]:
-        return Timing(median)
+        return Timing(median_ms(peer, weights, tokens, seconds))
     return Timing(reason=f"wrong result, with a relative error of {error:.2g}")
 
 
