@@ -30,7 +30,8 @@ static Expected<const Family *> findFamily(const json::Object &top,
                                            StringRef stack) {
   // Any multimodal wrapper will do, if its language model is known.
   SmallVector<StringRef> types;
-  for (const json::Object *config : reverse(findConfigs(top, "")))
+  ConfigChain configs = findConfigs(top, "");
+  for (const json::Object *config : reverse(configs))
     if (std::optional<StringRef> type = config->getString("model_type"))
       types.push_back(*type);
   if (types.empty())

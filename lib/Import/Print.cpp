@@ -38,8 +38,8 @@ static void printWrapped(StringRef line, raw_ostream &stream) {
   SmallVector<StringRef> parts =
       isSignature ? cut(line, {" %", " -> "}, 1)
                   : cut(line,
-                        {" : ", " ins(", " outs(", " groups ", " renormalize ",
-                         " iterator_types"},
+                        {" : ", " ins(", " outs(", " selection_bias(",
+                         " groups ", " renormalize ", " iterator_types"},
                         0);
   size_t margin = line.size() - line.ltrim().size() + 4;
   size_t column = 0;
