@@ -6,6 +6,7 @@ configure_file(lit.site.cfg.py.in lit.site.cfg.py @ONLY)
 add_custom_target(check-moe-lit
   COMMAND ${MOE_LIT} --succinct --verbose ${CMAKE_CURRENT_BINARY_DIR}
   USES_TERMINAL)
-add_dependencies(check-moe-lit moe-opt dialect-doc)
+add_dependencies(check-moe-lit moe-opt moe-import dialect-doc)
 add_subdirectory(Reference)
 add_subdirectory(Runtime)
+add_subdirectory(Checkpoint)
