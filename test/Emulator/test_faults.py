@@ -23,6 +23,12 @@ ORDERINGS = {
     "between_lanes": (STORE, "bar.warp.sync -1;", READ_OTHER_LANE, RACE),
     "between_some_lanes": (STORE, PAIR_SYNC, READ_OTHER_LANE, RACE),
     "outside_the_mask": (STORE + PAIR_SYNC, BARRIER, "ld.shared.b32 %r0, [tile];", RACE),
+    "table_that_each_warp_fills": (
+        "and.b32 %r1, %s, -129; st.shared.b32 [%r1], %laneid;",
+        "bar.warp.sync -1;",
+        "ld.shared.b32 %r0, [tile+20];",
+        RACE,
+    ),
     "one_byte": (STORE, BARRIER, "xor.b32 %r1, %s, 131; ld.shared.u8 %r0, [%r1];", RACE),
     "read_after_atomic": (COUNT, BARRIER, "ld.shared.b32 %r0, [tile];", RACE),
     "atomic_after_write": (STORE, BARRIER, COUNT, RACE),

@@ -25,6 +25,9 @@ target_include_directories(MoEEmulatedDriver PRIVATE .)
 target_compile_options(MoEEmulatedDriver PRIVATE
   -O2 -fwrapv -ffp-contract=off -fno-math-errno
   $<$<STREQUAL:${CMAKE_SYSTEM_PROCESSOR},x86_64>:-march=x86-64-v3>)
+# Callers declare the entry points with types of their own.
+target_compile_options(MoEEmulatedDriver PRIVATE
+  $<$<CXX_COMPILER_ID:Clang>:-fno-sanitize=function>)
 # A directory of its own keeps it away from programs that want the real driver.
 set_target_properties(MoEEmulatedDriver PROPERTIES
   OUTPUT_NAME cuda

@@ -92,6 +92,15 @@ bool SharedMemory::seesWrite(const Warp &warp, size_t cell) const {
           warp.isAfter(write.clock, write.warp, 1u << write.lane));
 }
 
+/// A lane that wrote the same value again is on record as having read it, and
+/// whatever follows that in its warp may rely on the value.
+bool SharedMemory::seesRepeatedWrite(const Warp &warp, size_t cell,
+                                     LaneMask reader) const {
+  const Uses &mine = getUses(cell, Read)[warp.index];
+  return mine.clock && (mine.hasEarlier || mine.lanes & reader ||
+                        mine.clock < warp.seen[warp.index]);
+}
+
 void SharedMemory::reportWrite(const Warp &warp, size_t cell,
                                const char *action) const {
   const Write &write = writes[cell];
@@ -124,9 +133,9 @@ void SharedMemory::recordUse(const Warp &warp, size_t cell, UseKind kind,
                              LaneMask lanes) {
   (kind == Read ? writes[cell].hasReads : writes[cell].hasAtomics) = true;
   Uses &mine = getUses(cell, kind)[warp.index];
-  if (mine.clock >= warp.seen[warp.index])
-    lanes |= mine.lanes;
-  mine = {warp.clock, lanes, warp.getLine()};
+  bool isRecent = mine.clock >= warp.seen[warp.index];
+  mine = {warp.clock, isRecent ? lanes | mine.lanes : lanes, warp.getLine(),
+          isRecent ? mine.hasEarlier != 0 : mine.clock != 0};
 }
 
 void SharedMemory::recordWrite(const Warp &warp, size_t cell, Clock clock) {
@@ -146,9 +155,7 @@ const std::byte *SharedMemory::read(const Warp &warp, uint64_t address,
                                     unsigned size) {
   LaneMask self = 1u << warp.lane;
   forEachCell(address, size, [&](size_t cell, unsigned, unsigned) {
-    // A lane that rewrote the same value is on record as having read it.
-    if (!seesWrite(warp, cell) &&
-        !(getUses(cell, Read)[warp.index].lanes & self))
+    if (!seesWrite(warp, cell) && !seesRepeatedWrite(warp, cell, self))
       reportWrite(warp, cell, "read");
     checkUses(warp, cell, Atomic, "read");
     recordUse(warp, cell, Read, self);
@@ -159,7 +166,8 @@ const std::byte *SharedMemory::read(const Warp &warp, uint64_t address,
 const std::byte *SharedMemory::readTogether(const Warp &warp, uint64_t address,
                                             unsigned size) {
   forEachCell(address, size, [&](size_t cell, unsigned, unsigned) {
-    if (writes[cell].clock >= warp.seen[writes[cell].warp])
+    if (writes[cell].clock >= warp.seen[writes[cell].warp] &&
+        !seesRepeatedWrite(warp, cell, 0))
       reportWrite(warp, cell, "read");
     checkUses(warp, cell, Atomic, "read");
     // No lane of this warp can overtake the read, so none is recorded.

@@ -50,7 +50,9 @@ private:
   struct Uses {
     Clock clock; // Zero if none.
     LaneMask lanes;
-    uint32_t line;
+    uint32_t line : 31;
+    uint32_t hasEarlier
+        : 1; // There was a use before the warp last synchronised.
   };
   enum UseKind { Read, Atomic };
   struct Free {
@@ -69,6 +71,7 @@ private:
   void recordUse(const Warp &warp, size_t cell, UseKind kind, LaneMask lanes);
   void recordWrite(const Warp &warp, size_t cell, Clock clock);
   bool seesWrite(const Warp &warp, size_t cell) const;
+  bool seesRepeatedWrite(const Warp &warp, size_t cell, LaneMask reader) const;
   [[noreturn]] void reportWrite(const Warp &warp, size_t cell,
                                 const char *action) const;
   size_t getOffset(size_t cell) const;
