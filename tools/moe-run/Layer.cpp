@@ -58,8 +58,9 @@ Error Layer::openIR(MemoryBufferRef contents, StringRef target) {
 Error Layer::selectFunction(const char *name) {
   if (Error error =
           toError(moeModuleFindFunction(getModule(), name, &function)))
-    return name ? std::move(error)
-                : makeError("{0} (see --function)", toString(std::move(error)));
+    return name || moeModuleGetInfo(getModule())->numFunctions == 0
+               ? std::move(error)
+               : makeError("{0} with --function", toString(std::move(error)));
   sourceFunction = source.lookupSymbol<mlir::func::FuncOp>(getInfo().name);
   if (!sourceFunction ||
       sourceFunction.getNumArguments() != getInfo().numArguments)

@@ -45,9 +45,13 @@ static SmallVector<OpOperand *> findUses(Value argument) {
   return uses;
 }
 
+static bool hasDynamicShape(Value value) {
+  auto type = dyn_cast<ShapedType>(value.getType());
+  return type && !type.hasStaticShape();
+}
+
 bool moe::isActivation(Value argument) {
-  auto type = dyn_cast<ShapedType>(argument.getType());
-  if (type && !type.hasStaticShape())
+  if (hasDynamicShape(argument))
     return true;
   // With a fixed number of tokens, the ops have to tell.
   return llvm::any_of(argument.getUses(), [](OpOperand &use) {
@@ -89,7 +93,7 @@ double moe::chooseDeviation(Value argument) {
         return biasDeviation / gate.getNumExperts();
     }
     // A weight that has been broadcast over tokens is a bias or a scale.
-    if (!cast<ShapedType>(use->get().getType()).hasStaticShape())
+    if (hasDynamicShape(use->get()))
       continue;
     if (std::optional<double> fanIn = getFanIn(*use))
       return 1 / std::sqrt(std::max(*fanIn, 1.0));
