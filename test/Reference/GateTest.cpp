@@ -221,7 +221,7 @@ TEST_F(Gate, AGroupsBestTwoKeysMayBeEqual) {
 }
 
 TEST_F(Gate, ExtremeScoresKeepTheirRatios) {
-  for (auto [score, logits] :
+  for (const auto &[score, logits] :
        {std::pair("softmax", Numbers{1e4, 9999, 0}),
         std::pair("sigmoid", Numbers{-200, -201, -300}),
         std::pair("sqrt_softplus", Numbers{-400, -402, -500})}) {
