@@ -5,6 +5,7 @@
 #include "Tensors.h"
 #include "moe/ModuleABI.h"
 
+#include <algorithm>
 #include <climits>
 #include <nlohmann/json.hpp>
 
@@ -83,6 +84,21 @@ static FunctionSpec readFunction(const json &object, DLDeviceType device) {
   return function;
 }
 
+/// The CPU target that has `features`. Each instruction set includes the
+/// lesser ones, so it is known by the feature that it adds.
+static std::string nameCPUTarget(const std::vector<std::string> &features) {
+  constexpr std::pair<const char *, const char *> bestFirst[] = {
+      {"amx-bf16", "cpu:amx"},
+      {"avx512bf16", "cpu:avx512bf16"},
+      {"avx512f", "cpu:avx512"},
+      {"avx2", "cpu:avx2"},
+      {"neon", "cpu:neon"}};
+  for (auto [feature, target] : bestFirst)
+    if (std::ranges::count(features, feature))
+      return target;
+  return "cpu";
+}
+
 static Manifest readManifest(const json &object) {
   if (object.at("abi") != MOE_ABI_VERSION)
     fail(MoeInvalidModule, "the module has ABI version ",
@@ -94,6 +110,7 @@ static Manifest readManifest(const json &object) {
   manifest.features = object.value("features", std::vector<std::string>());
   if (manifest.target == "cpu") {
     manifest.deviceType = kDLCPU;
+    manifest.target = nameCPUTarget(manifest.features);
   } else if (manifest.target == "cuda") {
     manifest.deviceType = kDLCUDA;
     manifest.computeCapability = readInteger(object, "sm", 0, INT_MAX);

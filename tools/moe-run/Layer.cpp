@@ -37,12 +37,19 @@ Error Layer::load(StringRef bytes) {
   return toError(status);
 }
 
+/// `cpu` and `cuda` stand for any of their kind. A module records only its
+/// compute capability, which sm_90a shares with sm_90.
+static bool isCompiledFor(StringRef actual, StringRef requested) {
+  StringRef kind = actual.split(':').first;
+  return requested == kind || requested == actual ||
+         (kind == "cuda" && requested == actual.str() + "a");
+}
+
 Error Layer::openCompiled(MemoryBufferRef contents, StringRef target) {
   StringRef path = contents.getBufferIdentifier();
   if (Error error = load(contents.getBuffer()))
     return createFileError(path, std::move(error));
-  if (!target.empty() && target != getTarget() &&
-      target != getTarget().split(':').first)
+  if (!target.empty() && !isCompiledFor(getTarget(), target))
     return makeError("'{0}' was compiled for {1}, but --target is {2}", path,
                      getTarget(), target);
   return parse(
