@@ -17,6 +17,9 @@ config.test_exec_root = os.path.join(config.moe_binary_dir, "test")
 config.environment["PATH"] = os.pathsep.join(
     [os.path.join(config.moe_binary_dir, "bin"), config.llvm_tools_dir, os.environ["PATH"]]
 )
+# The checkout's path may hold spaces.
+paths = ["%s", "%S", "%t", "%{source}", "%{build}"]
+config.substitutions += [(path, f'"{path}"') for path in paths]
 config.substitutions += [
     ("%{source}", os.path.dirname(config.test_source_root)),
     ("%{build}", config.moe_binary_dir),
