@@ -1,7 +1,20 @@
 moe_add_library(MoETransforms
+  ColumnSlices.cpp
   ConvertToLinalg.cpp
+  DeadRows.cpp
   Decompose.cpp
   DecomposeGate.cpp
+  Epilogues.cpp
+  Extent.cpp
+  FormMatmulStages.cpp
+  FormRowStages.cpp
   Generics.cpp
+  Normalize.cpp
   Pipeline.cpp
+  PlanMemory.cpp
+  Products.cpp
+  RecordSizes.cpp
+  RowOps.cpp
+  Views.cpp
+  WidenArithmetic.cpp
   LINK MoEDialect)

@@ -2,8 +2,37 @@
 
 #include "moe/Transforms/Passes.h"
 
+#include "mlir/Conversion/AffineToStandard/AffineToStandard.h"
+#include "mlir/Pass/PassManager.h"
 #include "mlir/Pass/PassRegistry.h"
+#include "mlir/Transforms/Passes.h"
 
 using namespace mlir;
 
-void moe::registerTransforms() {}
+namespace moe {
+#define GEN_PASS_REGISTRATION
+#include "moe/Transforms/Passes.h.inc"
+} // namespace moe
+
+void moe::buildFusePipeline(OpPassManager &pm) {
+  // The inliner's default would canonicalise sizes away before they are noted.
+  pm.addPass(createInlinerPass({}, [](OpPassManager &) {}));
+  pm.addPass(createLowerAffinePass());
+  pm.addPass(createRecordSizesPass());
+  pm.addPass(createCanonicalizerPass());
+  pm.addPass(createDecomposePass());
+  pm.addPass(createNormalizePass());
+  pm.addPass(createCanonicalizerPass());
+  pm.addPass(createCSEPass());
+  pm.addPass(createFormMatmulStagesPass());
+  pm.addPass(createLowerAffinePass());
+  pm.addPass(createFormRowStagesPass());
+  pm.addPass(createWidenArithmeticPass());
+  pm.addPass(createCSEPass());
+}
+
+void moe::registerTransforms() {
+  registerMoETransformsPasses();
+  PassPipelineRegistration<>("moe-fuse", "Fuses MoE layers into stages",
+                             buildFusePipeline);
+}

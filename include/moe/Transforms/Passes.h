@@ -20,6 +20,11 @@ namespace moe {
 /// The attribute in which memory planning records a stage's buffers.
 inline constexpr llvm::StringLiteral buffersAttrName = "moe.buffers";
 
+/// Whether fused IR runs `op` as one kernel.
+inline bool isStage(mlir::Operation *op) {
+  return llvm::isa<MatmulStageOp, RowStageOp, RouteOp>(op);
+}
+
 /// Adds `--moe-fuse`: everything from a user's layer to stages.
 void buildFusePipeline(mlir::OpPassManager &pm);
 

@@ -30,6 +30,14 @@ def ConvertToLinalgPass : MoE_Pass<"convert-moe-to-linalg"> {
   }];
 }
 
+def RecordSizesPass : MoE_Pass<"moe-record-sizes"> {
+  let summary = "Records which dynamic sizes must agree";
+  let description = [{
+    Adds the attribute `moe.equal_sizes` to functions, from which the runtime
+    checks each call. It runs first, as fusion hides why sizes are related.
+  }];
+}
+
 def NormalizePass : MoE_Pass<"moe-normalize"> {
   let summary = "Rewrites upstream tensor ops as `linalg.generic`";
   let description = [{
@@ -52,6 +60,15 @@ def FormRowStagesPass : MoE_Pass<"moe-form-row-stages"> {
   let description = [{
     Leaves only stages, views of tensors and size computations. Any other op is
     an error.
+  }];
+}
+
+def WidenArithmeticPass : MoE_Pass<"moe-widen-arithmetic"> {
+  let summary = "Makes stages compute in f32";
+  let description = [{
+    Arithmetic on bf16 and f16 is done in f32, without fast-math flags. Inside
+    a fused body nothing is rounded to the narrow type, unless a `moe.top_k`
+    depends on it. Products that one depends on become `batch_invariant`.
   }];
 }
 

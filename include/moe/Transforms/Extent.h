@@ -1,0 +1,38 @@
+// Row counts, in terms of a function's arguments.
+
+#ifndef MOE_TRANSFORMS_EXTENT_H
+#define MOE_TRANSFORMS_EXTENT_H
+
+#include "mlir/Dialect/Func/IR/FuncOps.h"
+
+namespace moe {
+
+/// `times` the first size of a function's argument, or just `times`.
+struct Extent {
+  static constexpr int64_t noArgument = -1;
+  int64_t argument = noArgument;
+  int64_t times = 1;
+
+  bool isStatic() const { return argument == noArgument; }
+  bool operator==(const Extent &) const = default;
+};
+
+/// The first size of `tensor`, which is 1 at rank 0, if it has such a form.
+std::optional<Extent> getRows(mlir::Value tensor);
+
+/// The bytes in one row of a dense tensor. An i1 takes a byte.
+int64_t getRowBytes(mlir::RankedTensorType type);
+
+using ExtentPair = std::pair<Extent, Extent>;
+
+/// The sizes that must agree when `function` is called, as
+/// `--moe-record-sizes` left them.
+llvm::SmallVector<ExtentPair> getEqualExtents(mlir::func::FuncOp function);
+
+/// Adds a pattern that makes `tensor.dim` read an argument, so that it does not
+/// keep an intermediate tensor alive.
+void populateResolveDimPatterns(mlir::RewritePatternSet &patterns);
+
+} // namespace moe
+
+#endif // MOE_TRANSFORMS_EXTENT_H

@@ -1,0 +1,94 @@
+// Moves slices of a product's columns to its weights. A concatenated or
+// interleaved gate and up projection so becomes two products of strided views.
+
+#include "MatmulStages.h"
+#include "moe/Transforms/Views.h"
+
+using namespace mlir;
+using namespace moe;
+
+/// Whether `op` takes whole rows of a matrix, and static columns.
+static bool isColumnSlice(Operation *op) {
+  auto slice = dyn_cast<tensor::ExtractSliceOp>(op);
+  if (!slice || slice.getSourceType().getRank() != 2 ||
+      slice.getType().getRank() != 2 || slice.getType().getDimSize(1) <= 0)
+    return false;
+  std::optional<StridedView> view = resolveView(slice);
+  return view && view->keepsRows;
+}
+
+/// Slicing repeats the producer, so it pays only if nothing needs all of it.
+static bool isOnlySliced(Value tensor) {
+  return llvm::all_of(tensor.getUsers(), isColumnSlice);
+}
+
+/// Applies the columns of `slice` to each axis that `map` takes from `column`.
+static Value sliceOperand(OpBuilder &b, tensor::ExtractSliceOp slice,
+                          Value operand, AffineMap map, unsigned column) {
+  if (!map.isFunctionOfDim(column))
+    return operand;
+  Location loc = slice.getLoc();
+  SmallVector<OpFoldResult> sizes = tensor::getMixedSizes(b, loc, operand);
+  SmallVector<OpFoldResult> offsets(sizes.size(), b.getIndexAttr(0));
+  SmallVector<OpFoldResult> strides(sizes.size(), b.getIndexAttr(1));
+  unsigned axis = *map.getResultPosition(b.getAffineDimExpr(column));
+  offsets[axis] = slice.getMixedOffsets()[1];
+  sizes[axis] = slice.getMixedSizes()[1];
+  strides[axis] = slice.getMixedStrides()[1];
+  return tensor::ExtractSliceOp::create(b, loc, operand, offsets, sizes,
+                                        strides);
+}
+
+/// The slice's type may know more or less of the row count than `sliced`.
+static void replaceSlice(PatternRewriter &rewriter,
+                         tensor::ExtractSliceOp slice, Value sliced) {
+  rewriter.replaceOp(slice, rewriter.createOrFold<tensor::CastOp>(
+                                slice.getLoc(), slice.getType(), sliced));
+}
+
+static LogicalResult sliceProduct(tensor::ExtractSliceOp slice,
+                                  PatternRewriter &rewriter) {
+  auto op = slice.getSource().getDefiningOp<MatmulStageOp>();
+  if (!op || !isOnlySliced(op))
+    return rewriter.notifyMatchFailure(slice, "not of a sliced product");
+  StageOperands operands(op);
+  unsigned rank = op.getWeightsType().getRank();
+  for (Value &weights : operands.weights)
+    weights = sliceOperand(rewriter, slice, weights,
+                           rewriter.getMultiDimIdentityMap(rank),
+                           getWidthAxis(op.getLayout(), rank));
+  for (auto [input, map] : llvm::zip_equal(operands.ins, operands.maps))
+    input = sliceOperand(rewriter, slice, input, map, MatmulStageOp::Column);
+  Type type = op.getType().clone(
+      {op.getType().getDimSize(0), slice.getType().getDimSize(1)});
+  auto epilogue = [&](ValueRange sums, ValueRange ins) {
+    return inlineBody(rewriter, *op.getBody(),
+                      llvm::to_vector(llvm::concat<Value>(sums, ins)));
+  };
+  replaceSlice(rewriter, slice,
+               operands.build(rewriter, op.getLoc(), type, epilogue));
+  return success();
+}
+
+static LogicalResult sliceElementwise(tensor::ExtractSliceOp slice,
+                                      PatternRewriter &rewriter) {
+  auto op = slice.getSource().getDefiningOp<linalg::GenericOp>();
+  if (!op || op.getNumResults() != 1 || !isOnlySliced(op.getResult(0)) ||
+      !op.isAllParallelLoops() || !hasPlainBody(op) ||
+      !cast<linalg::LinalgOp>(*op).hasOnlyProjectedPermutations() ||
+      !op.getIndexingMapsArray().back().isIdentity())
+    return rewriter.notifyMatchFailure(slice, "not of a sliced elementwise op");
+  SmallVector<Value> operands;
+  for (OpOperand &operand : op->getOpOperands())
+    operands.push_back(sliceOperand(rewriter, slice, operand.get(),
+                                    op.getMatchingIndexingMap(&operand), 1));
+  Operation *sliced =
+      clone(rewriter, op.getOperation(), operands.back().getType(), operands);
+  replaceSlice(rewriter, slice, sliced->getResult(0));
+  return success();
+}
+
+void moe::populateColumnSlicePatterns(RewritePatternSet &patterns) {
+  patterns.add(sliceProduct);
+  patterns.add(sliceElementwise);
+}

@@ -1,0 +1,122 @@
+// Gives each stage's results a buffer, reusing those that are no longer read.
+
+#include "moe/Transforms/Extent.h"
+#include "moe/Transforms/Passes.h"
+#include "moe/Transforms/Views.h"
+
+namespace moe {
+#define GEN_PASS_DEF_PLANMEMORYPASS
+#include "moe/Transforms/Passes.h.inc"
+} // namespace moe
+
+using namespace mlir;
+using namespace moe;
+
+/// The last op of the function's body to read `value`, or else its producer.
+static Operation *findLastReader(Value value) {
+  Operation *last = value.getDefiningOp();
+  Block *body = &last->getParentOfType<func::FuncOp>().front();
+  last = body->findAncestorOpInBlock(*last);
+  for (Operation *user : value.getUsers()) {
+    Operation *reader = isViewOp(user) ? findLastReader(user->getResult(0))
+                                       : body->findAncestorOpInBlock(*user);
+    if (last->isBeforeInBlock(reader))
+      last = reader;
+  }
+  return last;
+}
+
+/// The result of a stage that may overwrite `value`, as it is the only reader
+/// and reads each element just before it writes that element.
+static Value findOverwriter(Value value) {
+  if (!value.hasOneUse())
+    return nullptr;
+  OpOperand &use = *value.use_begin();
+  auto generic = dyn_cast<linalg::GenericOp>(use.getOwner());
+  auto stage = generic ? dyn_cast<RowStageOp>(generic->getParentOp()) : nullptr;
+  if (!stage || stage.getNumResults() != 1 ||
+      stage.getType(0) != value.getType() ||
+      stage.getBody()->back().getOperand(0).getDefiningOp() != generic ||
+      !generic.getMatchingIndexingMap(&use).isIdentity() ||
+      !generic.getIndexingMapsArray().back().isIdentity())
+    return nullptr;
+  return stage.getResult(0);
+}
+
+namespace {
+class Planner {
+public:
+  explicit Planner(func::FuncOp function)
+      : results(function.front().back().getOperands()) {}
+
+  int64_t place(Value value) {
+    if (auto *result = llvm::find(results, value); result != results.end())
+      return result - results.begin();
+    // A shared expert's output is summed in place, in the caller's memory.
+    if (auto *result = llvm::find(results, findOverwriter(value));
+        result != results.end() && lent.insert(*result).second)
+      return result - results.begin();
+
+    Extent rows = *getRows(value);
+    Buffer need{rows.argument,
+                double(rows.times) * double(getRowBytes(cast<RankedTensorType>(
+                                         value.getType()))),
+                findLastReader(value)};
+    Buffer *best = nullptr;
+    for (Buffer &buffer : buffers)
+      if (buffer.argument == need.argument &&
+          buffer.lastReader->isBeforeInBlock(value.getDefiningOp()) &&
+          (!best || fitsBetter(buffer.size, best->size, need.size)))
+        best = &buffer;
+    if (!best)
+      best = &buffers.emplace_back(need);
+    best->size = std::max(best->size, need.size);
+    best->lastReader = need.lastReader;
+    return int64_t(results.size()) + (best - buffers.data());
+  }
+
+private:
+  struct Buffer {
+    int64_t argument; ///< What the size is proportional to.
+    double size;
+    Operation *lastReader;
+  };
+
+  /// The smallest buffer that is large enough, or else the largest.
+  static bool fitsBetter(double size, double best, double need) {
+    return size >= need ? best < need || size < best : size > best;
+  }
+
+  SmallVector<Value> results;
+  llvm::SmallPtrSet<Value, 4> lent;
+  SmallVector<Buffer> buffers;
+};
+
+struct PlanMemoryPass : moe::impl::PlanMemoryPassBase<PlanMemoryPass> {
+  LogicalResult plan(func::FuncOp function) {
+    if (!function.getBody().hasOneBlock())
+      return function.emitOpError("cannot be planned with several blocks");
+    Planner planner(function);
+    for (Operation &op : function.front()) {
+      if (!isStage(&op))
+        continue;
+      SmallVector<int64_t> buffers;
+      for (Value result : op.getResults()) {
+        if (!resolveView(result) ||
+            !getElementTypeOrSelf(result).isIntOrFloat())
+          return op.emitOpError("has a result whose size is unknown: ")
+                 << result.getType();
+        buffers.push_back(planner.place(result));
+      }
+      op.setAttr(buffersAttrName, Builder(&op).getDenseI64ArrayAttr(buffers));
+    }
+    return success();
+  }
+
+  void runOnOperation() override {
+    for (auto function : getOperation().getOps<func::FuncOp>())
+      if (!function.isExternal() && failed(plan(function)))
+        return signalPassFailure();
+  }
+};
+} // namespace

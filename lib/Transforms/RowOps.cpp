@@ -1,0 +1,218 @@
+// Leaves a function with only ops that kernels can be generated for.
+
+#include "RowOps.h"
+#include "moe/Transforms/Extent.h"
+#include "moe/Transforms/Passes.h"
+#include "moe/Transforms/Views.h"
+
+#include "mlir/Dialect/Tensor/Utils/Utils.h"
+#include "mlir/Transforms/RegionUtils.h"
+
+using namespace mlir;
+using namespace moe;
+
+/// The most elements in a static tensor, or in a row of a dynamic one.
+static constexpr int64_t maxElements = int64_t(1) << 40;
+
+static void dissolve(RowStageOp stage) {
+  Operation *yield = stage.getBody()->getTerminator();
+  stage->replaceAllUsesWith(yield->getOperands());
+  yield->erase();
+  stage->getBlock()->getOperations().splice(stage->getIterator(),
+                                            stage.getBody()->getOperations());
+  stage->erase();
+}
+
+static bool isScalarOp(Operation *op) {
+  return op && op->getNumRegions() == 0 &&
+         llvm::none_of(op->getResultTypes(), llvm::IsaPred<ShapedType>) &&
+         (isa<arith::ArithDialect, math::MathDialect>(op->getDialect()) ||
+          isa<tensor::DimOp, tensor::ExtractOp, CheckIndexOp>(op));
+}
+
+/// Nothing runs outside kernels, so each body computes the scalars it uses.
+static void sinkScalars(linalg::GenericOp op) {
+  for (OpOperand *input : op.getDpsInputOperands())
+    if (op.isScalar(input))
+      op.getMatchingBlockArgument(input).replaceAllUsesWith(input->get());
+  OpBuilder builder(op.getContext());
+  for (bool changed = true; std::exchange(changed, false);) {
+    SetVector<Value> captured;
+    getUsedValuesDefinedAbove(op.getRegion(), captured);
+    for (Value value : captured) {
+      Operation *producer = value.getDefiningOp();
+      if (!isScalarOp(producer) || matchPattern(value, m_Constant()))
+        continue;
+      builder.setInsertionPointToStart(op.getBody());
+      unsigned number = cast<OpResult>(value).getResultNumber();
+      replaceAllUsesInRegionWith(
+          value, builder.clone(*producer)->getResult(number), op.getRegion());
+      changed = true;
+    }
+  }
+}
+
+static void copyOperand(OpOperand &use) {
+  ImplicitLocOpBuilder b(use.getOwner()->getLoc(), use.getOwner());
+  auto type = cast<RankedTensorType>(use.get().getType());
+  Value init = tensor::EmptyOp::create(
+      b, type, tensor::createDynamicDimValues(b, b.getLoc(), use.get()));
+  auto copy = linalg::GenericOp::create(
+      b, type, use.get(), init,
+      SmallVector(2, b.getMultiDimIdentityMap(type.getRank())),
+      SmallVector(type.getRank(), utils::IteratorType::parallel),
+      [](OpBuilder &b, Location loc, ValueRange in) {
+        linalg::YieldOp::create(b, loc, in[0]);
+      });
+  use.set(copy.getResult(0));
+}
+
+static bool isComputed(Value tensor) {
+  return isa_and_nonnull<linalg::GenericOp, TopKOp, RouteOp, MatmulStageOp>(
+      tensor.getDefiningOp());
+}
+
+/// Whether a kernel can stream along the last axis of `tensor` in memory. Two
+/// interleaved matrices are the one exception that matmul kernels know.
+static bool isStreamable(Value tensor, int64_t mostStride = 1) {
+  std::optional<StridedView> view = resolveView(tensor);
+  return !getSplatValue(tensor) && view && view->strides.back() >= 1 &&
+         view->strides.back() <= mostStride;
+}
+
+static void insertCopies(Operation *op) {
+  auto copyUnless = [](bool fits, OpOperand &use) {
+    if (!fits && resolveView(use.get()))
+      copyOperand(use);
+  };
+  if (isViewOp(op)) {
+    copyUnless(resolveView(op->getResult(0)).has_value(), op->getOpOperand(0));
+  } else if (auto matmul = dyn_cast<MatmulStageOp>(op)) {
+    copyUnless(isStreamable(matmul.getLhs()), matmul.getLhsMutable());
+    int64_t mostStride = matmul.getLayout() == Layout::InOut ? 2 : 1;
+    for (OpOperand &weights : matmul.getWeightsMutable())
+      copyUnless(isStreamable(weights.get(), mostStride), weights);
+  } else if (isa<func::ReturnOp>(op)) {
+    // A stage writes each result straight to the caller's memory.
+    llvm::SmallPtrSet<Value, 4> seen;
+    for (OpOperand &use : op->getOpOperands())
+      copyUnless(isComputed(use.get()) && seen.insert(use.get()).second, use);
+  }
+}
+
+static LogicalResult checkTensor(Value value) {
+  auto type = dyn_cast<RankedTensorType>(value.getType());
+  auto fail = [&] {
+    return emitError(value.getLoc(), "cannot compile a value of type ")
+           << value.getType() << ": ";
+  };
+  if (!type || type.getEncoding())
+    return fail() << "expected a ranked, dense tensor";
+  Type element = type.getElementType();
+  if (!isa<Float32Type, BFloat16Type, Float16Type, Float64Type>(element) &&
+      !llvm::any_of(ArrayRef{1, 8, 16, 32, 64},
+                    [&](int bits) { return element.isSignlessInteger(bits); }))
+    return fail() << "the element type is not supported";
+  int64_t elements = 1;
+  for (auto [axis, size] : llvm::enumerate(type.getShape())) {
+    if (axis > 0 && size <= 0)
+      return fail() << "only the first size may be dynamic or zero";
+    if (size > (int64_t(1) << 30) && axis > 0)
+      return fail() << "a size is above 2^30";
+    if (size > 0 &&
+        (llvm::MulOverflow(elements, size, elements) || elements > maxElements))
+      return fail() << "it has more than 2^40 elements";
+  }
+  std::optional<Extent> rows = getRows(value);
+  if (!rows || rows->times > INT32_MAX)
+    return fail() << "its first size must be a constant or a multiple of an "
+                     "argument's first size, below 2^31";
+  if (!resolveView(value))
+    return fail() << "a slice needs constant offsets and strides, and all the "
+                     "rows of a dynamic tensor";
+  return success();
+}
+
+static LogicalResult checkBody(Operation *owner) {
+  auto isInputOrConstant = [&](Value value) {
+    return owner->isAncestor(value.getParentRegion()->getParentOp()) ||
+           isa<TensorType>(value.getType()) ||
+           matchPattern(value, m_Constant());
+  };
+  WalkResult result = owner->getRegion(0).walk([&](Operation *op) {
+    bool isControl = isa<linalg::IndexOp, scf::IfOp, scf::ForOp>(op) &&
+                     isa<linalg::GenericOp>(owner);
+    auto dim = dyn_cast<tensor::DimOp>(op);
+    if ((isScalarOp(op) || isControl ||
+         op->hasTrait<OpTrait::IsTerminator>()) &&
+        (!dim || dim.getConstantIndex()) &&
+        llvm::none_of(op->getResultTypes(), llvm::IsaPred<ShapedType>) &&
+        llvm::all_of(op->getOperands(), isInputOrConstant))
+      return WalkResult::advance();
+    op->emitOpError("cannot be compiled inside a kernel's body");
+    return WalkResult::interrupt();
+  });
+  return failure(result.wasInterrupted());
+}
+
+static LogicalResult checkGeneric(linalg::GenericOp op) {
+  SmallVector<AffineMap> maps = op.getIndexingMapsArray();
+  for (AffineMap map : maps)
+    if (!map.isProjectedPermutation(/*allowZeroInResults=*/true))
+      return op.emitOpError("cannot be compiled with the indexing map ")
+             << AffineMapAttr::get(map) << ", which is not a projection";
+  SmallVector<unsigned> parallel;
+  op.getParallelDims(parallel);
+  if (op.getNumResults() == 0)
+    return op.emitOpError("cannot be compiled without tensor results");
+  for (AffineMap map : ArrayRef(maps).take_back(op.getNumResults()))
+    if (map != maps.back() || map.getNumResults() != parallel.size() ||
+        !llvm::all_of(parallel,
+                      [&](unsigned dim) { return map.isFunctionOfDim(dim); }))
+      return op.emitOpError("cannot be compiled unless all its results have "
+                            "one indexing map, of just the parallel loops");
+  return checkBody(op);
+}
+
+static LogicalResult checkOp(Operation *op) {
+  if (isScalarOp(op) || isa<func::ReturnOp>(op))
+    return success();
+  if (op->getNumResults() == 0 ||
+      !(isComputed(op->getResult(0)) || isViewOp(op) ||
+        getSplatValue(op->getResult(0)) ||
+        matchPattern(op, m_Constant<DenseElementsAttr>(nullptr))))
+    return op->emitOpError("cannot be compiled: no kernel is generated for it");
+  for (Value result : op->getResults())
+    if (failed(checkTensor(result)))
+      return failure();
+  if (auto generic = dyn_cast<linalg::GenericOp>(op))
+    return checkGeneric(generic);
+  auto matmul = dyn_cast<MatmulStageOp>(op);
+  if (matmul && matmul.getSources()) {
+    auto route = matmul.getSources().getDefiningOp<RouteOp>();
+    if (!route || route.getCounts() != matmul.getCounts())
+      return op->emitOpError("needs 'groups' and 'gather' from one moe.route");
+  }
+  return matmul ? checkBody(op) : success();
+}
+
+LogicalResult moe::prepareRowOps(func::FuncOp function) {
+  if (!function.getBody().hasOneBlock())
+    return function.emitOpError("cannot be compiled with several blocks");
+  Block &body = function.front();
+  function.walk(dissolve);
+  for (auto generic : body.getOps<linalg::GenericOp>())
+    sinkScalars(generic);
+  for (Value argument : body.getArguments())
+    if (failed(checkTensor(argument)))
+      return failure();
+  for (Operation &op : body) {
+    insertCopies(&op);
+    if (failed(checkOp(&op)))
+      return failure();
+  }
+  for (Value result : body.back().getOperands())
+    if (failed(checkTensor(result)))
+      return failure();
+  return success();
+}

@@ -1,0 +1,95 @@
+// Makes stages compute in f32, and decides which roundings must stay.
+
+#include "moe/Transforms/Passes.h"
+
+#include "mlir/Transforms/RegionUtils.h"
+
+namespace moe {
+#define GEN_PASS_DEF_WIDENARITHMETICPASS
+#include "moe/Transforms/Passes.h.inc"
+} // namespace moe
+
+using namespace mlir;
+using namespace moe;
+
+static bool isNarrow(Type type) { return isa<BFloat16Type, Float16Type>(type); }
+
+/// Finds the ops that a selection depends on, back to the previous experts.
+static SetVector<Operation *> findRouterOps(Operation *root) {
+  SetVector<Operation *> router;
+  root->walk([&](TopKOp op) { router.insert(op); });
+  auto visit = [&](Value value) {
+    if (auto stage = value.getDefiningOp<RowStageOp>())
+      value = stage.getBody()->back().getOperand(
+          cast<OpResult>(value).getResultNumber());
+    Operation *producer = value.getDefiningOp();
+    auto matmul = dyn_cast_or_null<MatmulStageOp>(producer);
+    if (producer && !(matmul && matmul.getCounts()))
+      router.insert(producer);
+  };
+  for (size_t i = 0; i < router.size(); ++i) {
+    Operation *op = router[i];
+    llvm::for_each(op->getOperands(), visit);
+    visitUsedValuesDefinedAbove(op->getRegions(),
+                                [&](OpOperand *use) { visit(use->get()); });
+  }
+  return router;
+}
+
+/// Turns `op` on narrow floats into `op` on f32 between conversions.
+static void widen(Operation *op) {
+  if (!op->hasTrait<OpTrait::Elementwise>() ||
+      isa<arith::ExtFOp, arith::TruncFOp, arith::BitcastOp>(op))
+    return;
+  ImplicitLocOpBuilder b(op->getLoc(), op);
+  for (OpOperand &operand : op->getOpOperands())
+    if (isNarrow(operand.get().getType()))
+      operand.set(b.createOrFold<arith::ExtFOp>(b.getF32Type(), operand.get()));
+  b.setInsertionPointAfter(op);
+  for (Value result : op->getResults()) {
+    Type type = result.getType();
+    if (!isNarrow(type))
+      continue;
+    result.setType(b.getF32Type());
+    auto rounding = arith::TruncFOp::create(b, type, result);
+    result.replaceAllUsesExcept(rounding, rounding);
+  }
+}
+
+/// NaN and infinity must reach the output, whatever the front end assumed.
+static void dropFastMath(arith::ArithFastMathInterface op) {
+  if (op.getFastMathFlagsAttr())
+    op->setAttr(op.getFastMathAttrName(),
+                arith::FastMathFlagsAttr::get(op.getContext(),
+                                              arith::FastMathFlags::none));
+}
+
+static void dropRounding(arith::ExtFOp widening) {
+  auto rounding = widening.getIn().getDefiningOp<arith::TruncFOp>();
+  if (!rounding || !isNarrow(rounding.getType()) ||
+      rounding.getIn().getType() != widening.getType())
+    return;
+  widening.replaceAllUsesWith(rounding.getIn());
+  widening.erase();
+  if (rounding->use_empty())
+    rounding.erase();
+}
+
+namespace {
+struct WidenArithmeticPass
+    : moe::impl::WidenArithmeticPassBase<WidenArithmeticPass> {
+  void runOnOperation() override {
+    SetVector<Operation *> router = findRouterOps(getOperation());
+    getOperation().walk([&](Operation *op) {
+      if (!isa<linalg::GenericOp, MatmulStageOp>(op))
+        return;
+      op->getRegion(0).walk(dropFastMath);
+      op->getRegion(0).walk(widen);
+      if (!router.contains(op))
+        op->getRegion(0).walk(dropRounding);
+      else if (auto matmul = dyn_cast<MatmulStageOp>(op))
+        matmul.setBatchInvariant(true);
+    });
+  }
+};
+} // namespace
