@@ -1,3 +1,5 @@
 moe_add_library(MoECompiler
+  Compiler.cpp
+  Link.cpp
   Registration.cpp
-  LINK MoETransforms)
+  LINK MoECodegen lldELF lldCommon)

@@ -1,5 +1,6 @@
 // The dialects and passes that the tools know.
 
+#include "moe/Codegen/Passes.h"
 #include "moe/Compiler/Compiler.h"
 #include "moe/Transforms/Passes.h"
 
@@ -25,4 +26,7 @@ void moe::registerDialects(DialectRegistry &registry) {
   registerNVVMDialectTranslation(registry);
 }
 
-void moe::registerPasses() { registerTransforms(); }
+void moe::registerPasses() {
+  registerTransforms();
+  registerCodegen();
+}

@@ -24,11 +24,6 @@ enum class Output { SharedObject, LLVM, PTX };
 mlir::FailureOr<std::string> compile(mlir::ModuleOp module,
                                      llvm::StringRef target, Output output);
 
-/// The name that argument or result number `index` of `function` binds to: its
-/// `moe.name`, or else `argN` or `resultN`.
-std::string getArgumentName(mlir::Operation *function, unsigned index);
-std::string getResultName(mlir::Operation *function, unsigned index);
-
 } // namespace moe
 
 #endif // MOE_COMPILER_COMPILER_H

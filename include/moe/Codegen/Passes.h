@@ -1,0 +1,27 @@
+// The passes and the pipeline from stages to the LLVM dialect.
+
+#ifndef MOE_CODEGEN_PASSES_H
+#define MOE_CODEGEN_PASSES_H
+
+#include "mlir/Dialect/Arith/IR/Arith.h"
+#include "mlir/Dialect/LLVMIR/LLVMDialect.h"
+#include "mlir/Dialect/LLVMIR/NVVMDialect.h"
+#include "mlir/Dialect/Math/IR/Math.h"
+#include "mlir/Dialect/SCF/IR/SCF.h"
+#include "mlir/Dialect/Vector/IR/VectorOps.h"
+#include "mlir/Pass/Pass.h"
+
+namespace moe {
+
+#define GEN_PASS_DECL
+#include "moe/Codegen/Passes.h.inc"
+
+/// Adds `--moe-lower`: everything from a user's layer to the LLVM dialect.
+void buildLowerPipeline(mlir::OpPassManager &pm, llvm::StringRef target);
+
+/// Registers these passes and `--moe-lower` for command lines.
+void registerCodegen();
+
+} // namespace moe
+
+#endif // MOE_CODEGEN_PASSES_H

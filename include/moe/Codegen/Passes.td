@@ -1,0 +1,39 @@
+// The passes from stages to the LLVM dialect.
+
+#ifndef MOE_CODEGEN_PASSES_TD
+#define MOE_CODEGEN_PASSES_TD
+
+include "mlir/Pass/PassBase.td"
+
+class MoE_TargetPass<string name> : Pass<name, "::mlir::ModuleOp"> {
+  let options = [Option<"target", "target", "std::string", "\"cpu\"",
+                        "cpu, cpu:ISA, cuda or cuda:sm_NN">];
+  let dependentDialects = [
+    "::mlir::arith::ArithDialect", "::mlir::LLVM::LLVMDialect",
+    "::mlir::math::MathDialect", "::mlir::NVVM::NVVMDialect",
+    "::mlir::scf::SCFDialect", "::mlir::vector::VectorDialect"];
+}
+
+def GeneratePass : MoE_TargetPass<"moe-generate"> {
+  let summary = "Generates a kernel for each stage, and the code that runs them";
+  let description = [{
+    Needs fused, planned IR. Replaces each public function by the entry points
+    of a compiled module, and adds the manifest. CUDA kernels go in a nested
+    module. Leaves `scf`, `vector`, `arith`, `math`, `nvvm` and `llvm` ops.
+  }];
+}
+
+def ExpandMathPass : MoE_TargetPass<"moe-expand-math"> {
+  let summary = "Turns math functions and bf16 conversions into arithmetic";
+  let description = [{
+    Kernels so stay vectorised and call no library. A function that has no
+    expansion is an error.
+  }];
+}
+
+def EmbedPtxPass : Pass<"moe-embed-ptx", "::mlir::ModuleOp"> {
+  let summary = "Replaces the nested module of CUDA kernels by its PTX";
+  let description = [{ Needs the kernels in the `llvm` and `nvvm` dialects. }];
+}
+
+#endif // MOE_CODEGEN_PASSES_TD

@@ -1,0 +1,51 @@
+// Emits the scalar bodies of stages for several neighbouring elements at once.
+
+#ifndef MOE_LIB_CODEGEN_BODIES_H
+#define MOE_LIB_CODEGEN_BODIES_H
+
+#include "Kernel.h"
+
+#include "mlir/Dialect/Linalg/IR/Linalg.h"
+
+namespace moe {
+
+/// A place in an op's loops, and the `lanes` - 1 after it along `laneLoop`.
+struct Position {
+  Vals indices;
+  unsigned laneLoop = 0;
+  int lanes = 1;
+
+  /// The elements of `tensor` that `map` selects here: a scalar if they are the
+  /// same in every lane.
+  Val load(const TensorRef &tensor, mlir::AffineMap map) const;
+  Vals apply(mlir::AffineMap map) const;
+};
+
+/// Whether the body of `op` can be emitted with lanes along `loop`. It cannot
+/// if lanes would take different branches or look up unrelated elements.
+bool canVectorize(mlir::linalg::GenericOp op, unsigned loop);
+
+/// Emits `body` and returns what it yields, with all of the position's lanes.
+Vals emitBody(Kernel &kernel, mlir::Block &body, llvm::ArrayRef<Val> arguments,
+              const Position &position);
+
+/// Emits a copy of an elementwise `op` on operands with any number of lanes.
+Vals emitElementwise(KernelBuilder &kb, mlir::Operation *op,
+                     llvm::ArrayRef<Val> operands);
+
+/// Where a matmul stage's sums belong.
+struct OutputPlace {
+  Val row, column, expert;
+};
+
+/// Emits a stage's epilogue on one value for each product, whose lanes are
+/// neighbouring columns, and returns the result's elements.
+Val emitEpilogue(Kernel &kernel, MatmulStageOp op, llvm::ArrayRef<Val> sums,
+                 const OutputPlace &place);
+
+/// The address of the row of `lhs` that a stage's row reads.
+Ptr getLhsRow(Kernel &kernel, MatmulStageOp op, Val row);
+
+} // namespace moe
+
+#endif // MOE_LIB_CODEGEN_BODIES_H

@@ -1,0 +1,33 @@
+moe_add_library(MoECodegen
+  Bodies.cpp
+  ExpandMath.cpp
+  Generate.cpp
+  Host.cpp
+  Kernel.cpp
+  KernelBuilder.cpp
+  MachineCode.cpp
+  Manifest.cpp
+  Pipeline.cpp
+  RowStage.cpp
+  Target.cpp
+  Val.cpp
+  CPU/Backend.cpp
+  CPU/Matmul.cpp
+  CPU/MatmulPlan.cpp
+  CPU/MatmulSchedule.cpp
+  CPU/Microkernel.cpp
+  CPU/PackedArguments.cpp
+  CPU/PackWeights.cpp
+  CPU/ShortBlock.cpp
+  CPU/Task.cpp
+  CPU/WeightReader.cpp
+  NVIDIA/Backend.cpp
+  NVIDIA/DeviceKernel.cpp
+  NVIDIA/EmbedPtx.cpp
+  NVIDIA/Instructions.cpp
+  NVIDIA/Matmul.cpp
+  NVIDIA/MatmulPlan.cpp
+  NVIDIA/Multiplier.cpp
+  NVIDIA/Routing.cpp
+  NVIDIA/SharedTile.cpp
+  LINK MoETransforms)

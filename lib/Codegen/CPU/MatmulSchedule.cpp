@@ -1,0 +1,75 @@
+// Cuts one call of a matmul stage into items.
+
+#include "MatmulSchedule.h"
+#include "Task.h"
+
+using namespace mlir;
+using namespace moe;
+using namespace moe::cpu;
+
+/// With this many items each, threads that steal work finish close together.
+static constexpr int64_t itemsPerThread = 16;
+
+MatmulScratch::MatmulScratch(Host &host, MatmulStageOp op,
+                             const MatmulPlan &plan) {
+  const TileShape &tile = plan.tile;
+  Val rows = host.getRows(op);
+  Val tallest = roundUp(min(rows, plan.blockRows), tile.rowQuantum);
+  Val blocks = rows / plan.blockRows + plan.experts;
+  firstThread = roundUp(blocks * (RowBlock::fields * 4), MOE_ABI_ALIGNMENT);
+  sums = roundUp(
+      tallest * (plan.rowPitchUnits * tile.getUnitDepth() * sizeOf(tile.lhs)),
+      MOE_ABI_ALIGNMENT);
+  repacked = sums + min(tallest * plan.maxStripPanels, plan.maxStripRows) *
+                        (tile.getPanelSums() * 4);
+  threadBytes = repacked + 2 * plan.repackUnits * tile.getUnitBytes();
+  totalBytes = firstThread +
+               threadBytes * host.getInteger(offsetof(MoeAbiCall, threads));
+}
+
+/// Cuts each group into equal blocks. Gives their number and greatest height.
+static std::pair<Val, Val> listBlocks(Task &task, MatmulStageOp op,
+                                      const MatmulPlan &plan, Ptr list) {
+  KernelBuilder &kb = task.kb;
+  Vals totals = kb.loop(plan.experts, {0, 0, 1}, [&](Val expert, Vals before) {
+    Val listed = before[0], start = before[1], tallest = before[2];
+    Val rows = task.getRows(op) - start;
+    if (op.getCounts())
+      rows = task.checkCount(
+          kb.i64(task.getTensor(op.getCounts()).load(expert)), rows);
+    Val parts = ceilDiv(rows, plan.blockRows);
+    Vals after = kb.loop(parts, tallest, [&](Val part, Vals most) {
+      Val first = rows * part / parts;
+      Val height = rows * (part + 1) / parts - first;
+      Ptr entry = list + (listed + part) * RowBlock::fields;
+      entry.store(expert);
+      (entry + 1).store(start + first);
+      (entry + 2).store(height);
+      return Vals{max(most[0], height)};
+    });
+    return Vals{listed + parts, start + rows, after[0]};
+  });
+  return {totals[0], totals[2]};
+}
+
+MatmulSchedule::MatmulSchedule(Host &host, MatmulStageOp op,
+                               const MatmulPlan &plan) {
+  blocks = host.getScratch().as(host.kb.getI32Type());
+  Ptr summary = host.kb.allocate(host.kb.getI64Type(), 2);
+  Task task(host, op, "blocks");
+  task.once([&] {
+    auto [count, tallest] = listBlocks(task, op, plan, task.pass(blocks));
+    Ptr out = task.pass(summary);
+    out.store(count);
+    (out + 1).store(tallest);
+  });
+
+  Val count = summary.load();
+  Val tallest = roundUp((summary + 1).load(), plan.tile.rowQuantum);
+  Val threads = host.getInteger(offsetof(MoeAbiCall, threads));
+  Val widest = min(min(plan.maxStripRows / tallest, plan.maxStripPanels),
+                   max(count * plan.panels / (threads * itemsPerThread), 1));
+  stripPanels = ceilDiv(plan.panels, ceilDiv(plan.panels, widest));
+  strips = ceilDiv(plan.panels, stripPanels);
+  items = count * strips;
+}

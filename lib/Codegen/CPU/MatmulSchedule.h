@@ -1,0 +1,38 @@
+// The host's part of a matmul stage: its memory, and its items of work.
+
+#ifndef MOE_LIB_CODEGEN_CPU_MATMULSCHEDULE_H
+#define MOE_LIB_CODEGEN_CPU_MATMULSCHEDULE_H
+
+#include "../Host.h"
+#include "MatmulPlan.h"
+
+namespace moe::cpu {
+
+/// Some of one expert's rows. The host lists them, each as three i32.
+struct RowBlock {
+  static constexpr int64_t fields = 3;
+  Val expert, firstRow, rows;
+};
+
+/// The stage's share of the workspace: the list of blocks, and then each
+/// thread's memory. Offsets and sizes are in bytes.
+struct MatmulScratch {
+  MatmulScratch(Host &host, MatmulStageOp op, const MatmulPlan &plan);
+
+  Val firstThread, threadBytes, totalBytes;
+  /// Within a thread's memory, which starts with its packed rows.
+  Val sums, repacked;
+};
+
+/// What the host decides for one call. Item i is strip i % strips of block
+/// i / strips, so neighbouring items share their rows.
+struct MatmulSchedule {
+  MatmulSchedule(Host &host, MatmulStageOp op, const MatmulPlan &plan);
+
+  Ptr blocks;
+  Val stripPanels, strips, items;
+};
+
+} // namespace moe::cpu
+
+#endif // MOE_LIB_CODEGEN_CPU_MATMULSCHEDULE_H

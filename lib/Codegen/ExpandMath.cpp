@@ -1,0 +1,140 @@
+// Turns math functions and bf16 conversions into plain arithmetic.
+
+#include "moe/Codegen/Passes.h"
+#include "moe/Codegen/Target.h"
+
+#include "mlir/Dialect/Arith/Transforms/Passes.h"
+#include "mlir/Dialect/Math/Transforms/Passes.h"
+#include "mlir/Transforms/GreedyPatternRewriteDriver.h"
+
+namespace moe {
+#define GEN_PASS_DEF_EXPANDMATHPASS
+#include "moe/Codegen/Passes.h.inc"
+} // namespace moe
+
+using namespace mlir;
+using namespace moe;
+
+/// exp(y · log|x|), with the signs and special cases that upstream leaves out.
+static LogicalResult expandPower(math::PowFOp op, PatternRewriter &rewriter) {
+  ImplicitLocOpBuilder b(op.getLoc(), rewriter);
+  auto constant = [&](double value) -> Value {
+    TypedAttr attr = b.getFloatAttr(getElementTypeOrSelf(op.getType()), value);
+    if (auto vector = dyn_cast<VectorType>(op.getType()))
+      attr = DenseElementsAttr::get(vector, attr);
+    return arith::ConstantOp::create(b, attr);
+  };
+  auto choose = [&](arith::CmpFPredicate predicate, Value lhs, Value rhs,
+                    Value ifTrue, Value ifFalse) -> Value {
+    Value test = arith::CmpFOp::create(b, predicate, lhs, rhs);
+    return arith::SelectOp::create(b, test, ifTrue, ifFalse);
+  };
+  constexpr auto equal = arith::CmpFPredicate::OEQ;
+  Value x = op.getLhs(), y = op.getRhs(), zero = constant(0), one = constant(1);
+  Value logarithm = math::LogOp::create(b, math::AbsFOp::create(b, x));
+  Value size = math::ExpOp::create(b, arith::MulFOp::create(b, y, logarithm));
+  Value half = arith::MulFOp::create(b, y, constant(0.5));
+  Value odd = arith::NegFOp::create(b, size);
+  Value whole = choose(equal, half, math::FloorOp::create(b, half), size, odd);
+  Value nan = constant(NAN);
+  Value ofNegative = choose(equal, y, math::FloorOp::create(b, y), whole, nan);
+  Value power = choose(arith::CmpFPredicate::OLT, x, zero, ofNegative, size);
+  rewriter.replaceOp(op, choose(equal, y, zero, one, power));
+  return success();
+}
+
+/// Once expanded, bf16 values are only moved about. LLVM's CPU back ends may do
+/// even that through f32 and a library call, so they become i16.
+static void holdBf16AsBits(Operation *op) {
+  Type i16 = IntegerType::get(op->getContext(), 16);
+  auto retype = [&](Value value) {
+    Type type = value.getType();
+    if (!getElementTypeOrSelf(type).isBF16())
+      return false;
+    auto vector = dyn_cast<VectorType>(type);
+    value.setType(vector ? vector.clone(i16) : i16);
+    // An intrinsic's signature is fixed.
+    for (OpOperand &use : llvm::make_early_inc_range(value.getUses()))
+      if (Operation *user = use.getOwner(); isa<LLVM::CallIntrinsicOp>(user)) {
+        OpBuilder builder(user);
+        use.set(LLVM::BitcastOp::create(builder, user->getLoc(), type, value));
+      }
+    return true;
+  };
+  if (auto constant = dyn_cast<arith::ConstantOp>(op)) {
+    if (!retype(constant))
+      return;
+    if (auto elements = dyn_cast<DenseElementsAttr>(constant.getValue()))
+      return constant.setValueAttr(elements.bitcast(i16));
+    APInt bits =
+        cast<FloatAttr>(constant.getValue()).getValue().bitcastToAPInt();
+    return constant.setValueAttr(IntegerAttr::get(i16, bits));
+  }
+  llvm::for_each(op->getResults(), retype);
+  for (Region &region : op->getRegions())
+    for (Block &block : region)
+      llvm::for_each(block.getArguments(), retype);
+}
+
+/// Whether every target has instructions for `op`.
+static bool isNative(Operation *op) {
+  if (isa<arith::ExtFOp, arith::TruncFOp>(op))
+    return getElementTypeOrSelf(op->getOperand(0)).isF32() ||
+           getElementTypeOrSelf(op->getResult(0)).isF32();
+  if (!isa<math::MathDialect>(op->getDialect()))
+    return !isa<arith::RemFOp>(op);
+  return isa<math::AbsFOp, math::AbsIOp, math::CeilOp, math::CopySignOp,
+             math::CountLeadingZerosOp, math::CountTrailingZerosOp,
+             math::CtPopOp, math::FloorOp, math::FmaOp, math::IsFiniteOp,
+             math::IsInfOp, math::IsNaNOp, math::RoundEvenOp, math::RsqrtOp,
+             math::SqrtOp, math::TruncOp>(op);
+}
+
+namespace {
+struct ExpandMathPass : moe::impl::ExpandMathPassBase<ExpandMathPass> {
+  using ExpandMathPassBase::ExpandMathPassBase;
+
+  LogicalResult expand(ModuleOp module) {
+    llvm::Expected<Target> machine = Target::parse(target);
+    if (!machine)
+      return emitError(module.getLoc(), toString(machine.takeError()));
+    RewritePatternSet patterns(&getContext());
+    populateMathAlgebraicSimplificationPatterns(patterns);
+    patterns.add(expandPower, /*benefit=*/0);
+    math::populateExpansionPatterns(
+        patterns, {"acosh", "asinh", "atanh", "clampf", "cosh", "exp2", "fpowi",
+                   "round", "sinh", "tan"});
+    populateMathPolynomialApproximationPatterns(
+        patterns, [](StringRef name) { return name != "math.rsqrt"; });
+    arith::populateCeilFloorDivExpandOpsPatterns(patterns);
+    if (!machine->isCuda())
+      arith::populateExpandBFloat16Patterns(patterns);
+    if (failed(applyPatternsGreedily(
+            module, std::move(patterns),
+            GreedyRewriteConfig().setRegionSimplificationLevel(
+                GreedySimplifyRegionLevel::Disabled))))
+      return failure();
+
+    WalkResult checked = module.walk([](Operation *op) -> WalkResult {
+      if (isNative(op))
+        return success();
+      return emitError(op->getLoc(), "cannot compile '")
+             << op->getName() << "' on "
+             << getElementTypeOrSelf(op->getOperand(0));
+    });
+    if (checked.wasInterrupted())
+      return failure();
+    if (machine->isCuda())
+      return success();
+    SmallVector<Operation *> ops;
+    module.walk([&](Operation *op) { ops.push_back(op); });
+    llvm::for_each(ops, holdBf16AsBits);
+    return success();
+  }
+
+  void runOnOperation() override {
+    if (failed(expand(getOperation())))
+      signalPassFailure();
+  }
+};
+} // namespace

@@ -1,0 +1,103 @@
+// Replaces each public function by the entry points of a compiled module.
+
+#include "Backends.h"
+#include "Manifest.h"
+#include "moe/Codegen/MachineCode.h"
+#include "moe/Codegen/Passes.h"
+#include "moe/Transforms/Passes.h"
+#include "moe/Transforms/Views.h"
+
+#include "llvm/ADT/TypeSwitch.h"
+#include "llvm/Support/FormatVariadic.h"
+
+namespace moe {
+#define GEN_PASS_DEF_GENERATEPASS
+#include "moe/Codegen/Passes.h.inc"
+} // namespace moe
+
+using namespace mlir;
+using namespace moe;
+
+static LogicalResult checkPlanned(func::FuncOp function) {
+  auto isPlanned = [](Operation &op) {
+    if (!isStage(&op))
+      return llvm::all_of(op.getResults(), [&](Value result) {
+        return !isa<ShapedType>(result.getType()) || isViewOp(&op) ||
+               getSplatValue(result) || op.hasTrait<OpTrait::ConstantLike>();
+      });
+    auto buffers = op.getAttrOfType<DenseI64ArrayAttr>(buffersAttrName);
+    return buffers && buffers.size() == op.getNumResults();
+  };
+  if (!function.getBody().hasOneBlock() ||
+      !llvm::all_of(function.front(), isPlanned) ||
+      !llvm::all_of(function.getArguments(), resolveView) ||
+      !llvm::all_of(function.front().back().getOperands(), [](Value result) {
+        return result.getDefiningOp() && isStage(result.getDefiningOp());
+      }))
+    return function.emitOpError("needs --moe-fuse and --moe-plan-memory first");
+  return success();
+}
+
+static void defineEntryPoints(ModuleOp output, func::FuncOp function,
+                              unsigned number, Backend &backend) {
+  Host sizes(output, "moe_workspace_" + std::to_string(number), function,
+             backend);
+  sizes.kb.finish(sizes.getWorkspaceBytes());
+
+  Host host(output, "moe_run_" + std::to_string(number), function, backend);
+  for (Operation &op : function.front())
+    TypeSwitch<Operation *>(&op).Case<MatmulStageOp, RowStageOp, RouteOp>(
+        [&](auto stage) { backend.run(host, stage); });
+  host.kb.finish();
+}
+
+namespace {
+struct GeneratePass : moe::impl::GeneratePassBase<GeneratePass> {
+  using GeneratePassBase::GeneratePassBase;
+
+  LogicalResult generate(ModuleOp module) {
+    llvm::Expected<Target> machine = Target::parse(target);
+    if (!machine)
+      return emitError(module.getLoc(), toString(machine.takeError()));
+    // Apart from the input, whose names could be those of generated functions.
+    OwningOpRef<ModuleOp> output = ModuleOp::create(module.getLoc());
+    std::unique_ptr<Backend> backend =
+        machine->isCuda() ? createCudaBackend(*output, machine->sm)
+                          : createCpuBackend(*output, *machine->isa);
+
+    llvm::json::Array functions;
+    for (auto function : module.getOps<func::FuncOp>()) {
+      if (!function.isPublic())
+        continue;
+      if (failed(checkPlanned(function)))
+        return failure();
+      FailureOr<llvm::json::Object> entry = describeFunction(
+          function, backend->beginFunction(function, functions.size()));
+      if (failed(entry))
+        return failure();
+      defineEntryPoints(*output, function, functions.size(), *backend);
+      functions.push_back(std::move(*entry));
+    }
+    if (functions.empty())
+      return emitError(module.getLoc(),
+                       "there is no public function to compile");
+
+    llvm::json::Object manifest{{"abi", MOE_ABI_VERSION},
+                                {"functions", std::move(functions)}};
+    backend->describe(manifest);
+    addTextGlobal(
+        *output, manifestSymbol,
+        llvm::formatv("{0}", llvm::json::Value(std::move(manifest))).str());
+    module.getBodyRegion().takeBody(output->getBodyRegion());
+    return success();
+  }
+
+  void runOnOperation() override {
+    if (!getOperation().lookupSymbol<LLVM::GlobalOp>(manifestSymbol) &&
+        failed(generate(getOperation())))
+      signalPassFailure();
+  }
+
+  static constexpr StringLiteral manifestSymbol = "moe_manifest";
+};
+} // namespace

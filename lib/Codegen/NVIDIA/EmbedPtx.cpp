@@ -1,0 +1,31 @@
+// Compiles the nested module of CUDA kernels, and keeps its PTX as a constant.
+
+#include "moe/Codegen/MachineCode.h"
+#include "moe/Codegen/Passes.h"
+#include "moe/Codegen/Target.h"
+
+#include "llvm/Target/TargetMachine.h"
+
+namespace moe {
+#define GEN_PASS_DEF_EMBEDPTXPASS
+#include "moe/Codegen/Passes.h.inc"
+} // namespace moe
+
+using namespace mlir;
+using namespace moe;
+
+namespace {
+struct EmbedPtxPass : moe::impl::EmbedPtxPassBase<EmbedPtxPass> {
+  void runOnOperation() override {
+    auto kernels = getOperation().lookupSymbol<ModuleOp>(ptxSymbol);
+    if (!kernels)
+      return;
+    FailureOr<std::string> ptx =
+        emitCode(kernels, *Target::createDeviceMachine(), CodeForm::Assembly);
+    if (failed(ptx))
+      return signalPassFailure();
+    kernels.erase();
+    addTextGlobal(getOperation(), ptxSymbol, *ptx);
+  }
+};
+} // namespace

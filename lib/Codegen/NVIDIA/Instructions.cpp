@@ -1,0 +1,136 @@
+// Builds the `nvvm` ops for those instructions.
+
+#include "Instructions.h"
+
+#include "mlir/Dialect/LLVMIR/NVVMDialect.h"
+
+using namespace mlir;
+using namespace moe;
+using namespace moe::nvidia;
+
+static constexpr int allThreads = -1;
+
+Val nvidia::getThreadIndex(KernelBuilder &kb) {
+  return kb.make<NVVM::ThreadIdXOp>(kb.getI32Type());
+}
+
+Val nvidia::getBlockIndex(KernelBuilder &kb) {
+  return kb.make<NVVM::BlockIdXOp>(kb.getI32Type());
+}
+
+void nvidia::synchronizeBlock(KernelBuilder &kb) {
+  NVVM::Barrier0Op::create(kb);
+}
+
+/// Exchanges a scalar of any type between threads, 32 bits at a time.
+static Val shuffle(KernelBuilder &kb, Val value, NVVM::ShflKind kind,
+                   int distance) {
+  Type type = value.getType(), word = kb.getI32Type();
+  if (sizeOf(type) < 4)
+    return kb.convert(
+        shuffle(kb, isa<FloatType>(type) ? kb.f32(value) : kb.i32(value), kind,
+                distance),
+        type);
+  Value mask = kb.i32(allThreads), offset = kb.i32(distance);
+  Value edge = kb.i32(kind == NVVM::ShflKind::up ? 0 : warpSize - 1);
+  Val words = kb.bitcast(value, word);
+  Vals moved;
+  for (int i = 0; i < words.getLanes(); ++i)
+    moved.push_back(kb.make<NVVM::ShflOp>(word, mask, Value(kb.lane(words, i)),
+                                          offset, edge, kind, UnitAttr()));
+  return kb.bitcast(kb.fromLanes(moved), type);
+}
+
+Warp::Warp(KernelBuilder &kb) : kb(kb) {
+  threads = warpSize;
+  thread = getThreadIndex(kb) % warpSize;
+}
+
+Val Warp::reduce(Val value, Combiner combine) const {
+  for (int distance = warpSize / 2; distance > 0; distance /= 2)
+    value = combine(value, shuffle(kb, value, NVVM::ShflKind::bfly, distance));
+  return value;
+}
+
+void Warp::synchronize() const {
+  NVVM::SyncWarpOp::create(kb, Value(kb.i32(allThreads)));
+}
+
+Val Warp::sum(Val value) const {
+  return reduce(value, [](Val a, Val b) { return a + b; });
+}
+
+Val Warp::sumBefore(Val value) const {
+  Val total = value;
+  for (int distance = 1; distance < warpSize; distance *= 2) {
+    Val earlier = shuffle(kb, total, NVVM::ShflKind::up, distance);
+    total = total + select(thread >= distance, earlier, 0);
+  }
+  return total - value;
+}
+
+Val Warp::ballot(Val condition) const {
+  return kb.make<NVVM::VoteSyncOp>(kb.getI32Type(), Value(kb.i32(allThreads)),
+                                   Value(condition),
+                                   NVVM::VoteSyncKind::ballot);
+}
+
+void nvidia::copyAsync(Ptr to, Ptr from, int bytes, Val valid) {
+  KernelBuilder &kb = to.address.getBuilder();
+  // Only 16-byte copies can bypass L1.
+  auto cache = bytes == 16 ? NVVM::LoadCacheModifierKind::CG
+                           : NVVM::LoadCacheModifierKind::CA;
+  Value read =
+      valid.getConstant() ? Value() : Value(kb.i32(select(valid, bytes, 0)));
+  NVVM::CpAsyncOp::create(kb, to.address, from.address, bytes, cache, read);
+}
+
+void nvidia::commitCopies(KernelBuilder &kb) {
+  NVVM::CpAsyncCommitGroupOp::create(kb);
+}
+
+void nvidia::awaitCopies(KernelBuilder &kb, int pending) {
+  NVVM::CpAsyncWaitGroupOp::create(kb, pending);
+}
+
+static Type getFourOf(Type element) {
+  return LLVM::LLVMStructType::getLiteral(element.getContext(),
+                                          SmallVector<Type>(4, element));
+}
+
+static Vals unpackFour(KernelBuilder &kb, Value four) {
+  Vals values;
+  for (int64_t i = 0; i < 4; ++i)
+    values.push_back(kb.make<LLVM::ExtractValueOp>(four, ArrayRef(i)));
+  return values;
+}
+
+Vals nvidia::loadMatrices(Ptr row, bool transposed) {
+  KernelBuilder &kb = row.address.getBuilder();
+  return unpackFour(
+      kb, NVVM::LdMatrixOp::create(
+              kb, getFourOf(kb.getI32Type()), row.address, 4,
+              transposed ? NVVM::MMALayout::col : NVVM::MMALayout::row,
+              kb.getAttr<NVVM::LdStMatrixShapeAttr>(8, 8),
+              NVVM::LdStMatrixEltType::B16));
+}
+
+Vals nvidia::multiplyMatrices(Type element, ArrayRef<Val> a, ArrayRef<Val> b,
+                              ArrayRef<Val> sums) {
+  KernelBuilder &kb = a.front().getBuilder();
+  // The op takes f16 as pairs, but bf16 as words.
+  auto operands = [&](ArrayRef<Val> words) {
+    return llvm::map_to_vector(words, [&](Val word) -> Value {
+      return element.isF16() ? kb.bitcast(word, element) : word;
+    });
+  };
+  SmallVector<Value> lhs = operands(a), rhs = operands(b);
+  NVVM::MMATypes type =
+      element.isF16() ? NVVM::MMATypes::f16 : NVVM::MMATypes::bf16;
+  return unpackFour(
+      kb, NVVM::MmaOp::create(
+              kb, getFourOf(kb.getF32Type()), lhs, rhs, kb.materialize(sums),
+              ArrayRef<int64_t>{16, 8, 16}, std::nullopt, std::nullopt,
+              std::array{type, type},
+              std::array{NVVM::MMALayout::row, NVVM::MMALayout::col}));
+}

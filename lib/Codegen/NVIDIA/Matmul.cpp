@@ -1,0 +1,223 @@
+// A matmul stage on a GPU. A block finds its tile, streams gathered rows and
+// weights through a ring in shared memory, and then passes its sums through the
+// same memory, so that the epilogue writes whole runs of each row.
+
+#include "../Bodies.h"
+#include "Instructions.h"
+#include "Multiplier.h"
+#include "Stages.h"
+
+#include <numeric>
+
+using namespace mlir;
+using namespace moe;
+using namespace moe::nvidia;
+
+/// Runs `steps` steps with `stages` buffers: `load` starts to fill one, and
+/// `use` reads it `stages` - 1 steps later.
+static Vals pipeline(KernelBuilder &kb, int64_t steps, int stages,
+                     const Vals &initial,
+                     function_ref<void(Val step, Val buffer)> load,
+                     function_ref<Vals(Val buffer, Vals)> use) {
+  // Every step commits a group, even an empty one, so that groups count steps.
+  auto loadAhead = [&](Val step) {
+    kb.when(step < steps, [&] { load(step, step % stages); });
+    commitCopies(kb);
+  };
+  kb.forEach(stages - 1, loadAhead);
+  Vals results = kb.loop(steps, initial, [&](Val step, const Vals &values) {
+    awaitCopies(kb, stages - 2);
+    // After this, every thread's part of this step has landed, and no thread
+    // still reads the last step's buffer, which is filled next.
+    synchronizeBlock(kb);
+    loadAhead(step + (stages - 1));
+    return use(step % stages, values);
+  });
+  // The last buffer may be overwritten only when every thread has read it.
+  synchronizeBlock(kb);
+  return results;
+}
+
+namespace {
+class MatmulKernel {
+public:
+  MatmulKernel(Host &host, DeviceModule &device, MatmulStageOp op,
+               const MatmulPlan &plan, const TilePlan &tile)
+      : kernel(host, device, op, "by" + std::to_string(tile.rows),
+               TilePlan::threads),
+        kb(kernel.kb), op(op), plan(plan), tile(tile),
+        resultColumns(tile.columns / int(plan.products)),
+        columnTiles(
+            llvm::divideCeilSigned(plan.width, int64_t(resultColumns))) {}
+
+  Launch generate() {
+    // Neighbouring blocks share their rows, and soon after them their weights.
+    Val block = getBlockIndex(kb);
+    place = findRowTile(kernel, op, tile.rows, block / columnTiles);
+    firstColumn = block % columnTiles * resultColumns;
+    kb.when(place.rows > 0, [&] {
+      std::unique_ptr<Multiplier> multiplier =
+          Multiplier::create(kb, plan, tile);
+      finish(*multiplier, multiply(*multiplier));
+    });
+
+    // The host knows no counts, so it launches for the most tiles possible.
+    Val rows = kernel.host.getRows(op);
+    Val groups = min(rows, plan.experts);
+    return kernel.finish((groups + (rows - groups) / tile.rows) * columnTiles);
+  }
+
+private:
+  /// Bounds and alignment of `size` columns of `tensor`, from `first` on.
+  static TileCopy::Columns getColumns(const TensorRef &tensor, int64_t size,
+                                      Val first, int tileSize, int64_t stride) {
+    return {size % tileSize == 0 ? std::nullopt : std::optional(size - first),
+            stride, tensor.getAlignment(std::gcd(size, tileSize))};
+  }
+
+  /// One product's share of the tile's raw columns, or all of them.
+  int getPartColumns() const {
+    return plan.interleaved ? tile.columns : resultColumns;
+  }
+
+  void loadWeights(const TileCopy &copy, const SharedTile &to, Val depth) {
+    int scale = plan.interleaved ? 2 : 1, columns = getPartColumns();
+    for (int part = 0; part * columns < tile.columns; ++part) {
+      TensorRef weights = kernel.getTensor(op.getWeights()[part]);
+      auto source = [&](Val row, int64_t rows, int tileRows, Val column) {
+        Vals indices{place.expert, row, column};
+        return TileCopy::Source{
+            weights.at(ArrayRef(indices).take_back(weights.shape.size())),
+            rows % tileRows == 0 ? Val(1) : row < rows};
+      };
+      SmallVector<TileCopy::Source> sources;
+      for (Val row : copy.getRows())
+        sources.push_back(
+            plan.layout == Layout::OutIn
+                ? source(firstColumn + row, plan.width, columns, depth)
+                : source(depth + row, plan.depth, tile.depth, firstColumn));
+      if (plan.layout == Layout::OutIn)
+        copy.start(to, part * columns, 0, sources,
+                   getColumns(weights, plan.depth, depth, tile.depth, 1));
+      else
+        copy.start(to, 0, part * columns, sources,
+                   getColumns(weights, plan.width * scale, firstColumn * scale,
+                              columns, weights.strides.back() / scale));
+    }
+  }
+
+  Vals multiply(const Multiplier &multiplier) {
+    bool outIn = plan.layout == Layout::OutIn;
+    Ptr shared = kernel.getSharedMemory(0);
+    SharedTile rows{shared.as(plan.lhs), tile.rows, tile.depth};
+    SharedTile weights{(shared + rows.getBytes()).as(plan.weight),
+                       outIn ? tile.columns : tile.depth,
+                       outIn ? tile.depth : tile.columns};
+    int64_t bufferBytes = rows.getBytes() + weights.getBytes();
+    kernel.getSharedMemory(bufferBytes * tile.stages);
+
+    TileCopy rowCopy(kb, plan.lhs, tile.rows, tile.depth, TilePlan::threads);
+    TileCopy weightCopy(kb, plan.weight, outIn ? getPartColumns() : tile.depth,
+                        outIn ? tile.depth : getPartColumns(),
+                        TilePlan::threads);
+    // The gather happens here: each thread looks its rows up once.
+    SmallVector<TileCopy::Source> lhsRows;
+    for (Val row : rowCopy.getRows())
+      lhsRows.push_back(
+          {getLhsRow(kernel, op, place.firstRow + min(row, place.rows - 1)),
+           row < place.rows});
+
+    auto load = [&](Val step, Val buffer) {
+      Val depth = step * tile.depth, offset = buffer * bufferBytes;
+      SmallVector<TileCopy::Source> sources = lhsRows;
+      for (TileCopy::Source &source : sources)
+        source.start = source.start + depth;
+      rowCopy.start(rows.movedBy(offset), 0, 0, sources,
+                    getColumns(kernel.getTensor(op.getLhs()), plan.depth, depth,
+                               tile.depth, 1));
+      loadWeights(weightCopy, weights.movedBy(offset), depth);
+    };
+    auto use = [&](Val buffer, const Vals &sums) {
+      Val offset = buffer * bufferBytes;
+      SharedTile currentRows = rows.movedBy(offset);
+      return multiplier.multiply(currentRows, weights.movedBy(offset), sums);
+    };
+    Vals zeros(tile.rows * tile.columns / TilePlan::threads, kb.f32(0));
+    return pipeline(kb, llvm::divideCeilSigned(plan.depth, int64_t(tile.depth)),
+                    tile.stages, zeros, load, use);
+  }
+
+  /// Each product's sums for `lanes` result columns, from a row of raw ones.
+  Vals loadSums(Ptr row, Val column, int lanes) {
+    int64_t alignment = std::min(lanes * 4, 16);
+    Vals sums;
+    if (plan.interleaved) {
+      Val both = (row + column * 2).load(2 * lanes, alignment);
+      for (int product = 0; product < 2; ++product)
+        sums.push_back(kb.shuffle(both, both, lanes,
+                                  [&](int i) { return 2 * i + product; }));
+      return sums;
+    }
+    for (int product = 0; product < plan.products; ++product)
+      sums.push_back(
+          (row + (column + product * resultColumns)).load(lanes, alignment));
+    return sums;
+  }
+
+  void finish(const Multiplier &multiplier, const Vals &sums) {
+    // The padding puts the rows that a warp writes at once in different banks.
+    int64_t pitch = tile.columns + 8;
+    Ptr staged =
+        kernel.getSharedMemory(tile.rows * pitch * 4).as(kb.getF32Type());
+    multiplier.drain(sums, [&](Val row, Val column, Val values) {
+      (staged + (row * pitch + column))
+          .store(values, int64_t(values.getLanes()) * 4);
+    });
+    synchronizeBlock(kb);
+
+    TensorRef result = kernel.getTensor(op);
+    int lanes = int(std::gcd(plan.width, 16 / sizeOf(result.data.element)));
+    int runs = resultColumns / lanes;
+    kb.forEach({getThreadIndex(kb), place.rows * runs, TilePlan::threads},
+               [&](Val i) {
+                 Val r = i / runs, c = i % runs * lanes;
+                 Val row = place.firstRow + r, column = firstColumn + c;
+                 kb.when(column < plan.width, [&] {
+                   Vals values = loadSums(staged + r * pitch, c, lanes);
+                   result.store({row, column},
+                                emitEpilogue(kernel, op, values,
+                                             {row, column, place.expert}));
+                 });
+               });
+  }
+
+  DeviceKernel kernel;
+  KernelBuilder &kb;
+  MatmulStageOp op;
+  const MatmulPlan &plan;
+  const TilePlan &tile;
+  int resultColumns;
+  int64_t columnTiles;
+  RowTile place;
+  Val firstColumn;
+};
+} // namespace
+
+/// Takes the tallest tile that a mean group fills well and that gives every
+/// multiprocessor a block.
+Launch nvidia::generateMatmul(Host &host, DeviceModule &device,
+                              MatmulStageOp op) {
+  MatmulPlan plan(op);
+  Val rows = host.getRows(op);
+  Val multiprocessors = host.getInteger(offsetof(MoeAbiCall, multiprocessors));
+  std::optional<Launch> chosen;
+  for (const TilePlan &tile : llvm::reverse(plan.tiles)) {
+    Launch launch = MatmulKernel(host, device, op, plan, tile).generate();
+    // Up to 64 rows the weights' bytes bound the time, so padding is free.
+    int64_t leastRows = tile.rows <= 64 ? 16 : tile.rows;
+    Val fits =
+        (rows >= plan.experts * leastRows) & (launch.blocks >= multiprocessors);
+    chosen = chosen ? Launch::choose(fits, launch, *chosen) : launch;
+  }
+  return *chosen;
+}

@@ -1,0 +1,29 @@
+// Multiplies tiles in shared memory, with the sums in registers.
+
+#ifndef MOE_LIB_CODEGEN_NVIDIA_MULTIPLIER_H
+#define MOE_LIB_CODEGEN_NVIDIA_MULTIPLIER_H
+
+#include "MatmulPlan.h"
+#include "SharedTile.h"
+
+namespace moe::nvidia {
+
+class Multiplier {
+public:
+  static std::unique_ptr<Multiplier>
+  create(KernelBuilder &kb, const MatmulPlan &plan, const TilePlan &tile);
+  virtual ~Multiplier() = default;
+
+  /// Adds one step of depth to this thread's sums. `rows` is [row, depth].
+  /// `weights` is [column, depth], or [depth, column] for the layout `in_out`.
+  virtual Vals multiply(const SharedTile &rows, const SharedTile &weights,
+                        Vals sums) const = 0;
+
+  /// Hands over this thread's sums, as vectors of neighbouring columns.
+  using Sink = llvm::function_ref<void(Val row, Val column, Val sums)>;
+  virtual void drain(llvm::ArrayRef<Val> sums, Sink sink) const = 0;
+};
+
+} // namespace moe::nvidia
+
+#endif // MOE_LIB_CODEGEN_NVIDIA_MULTIPLIER_H

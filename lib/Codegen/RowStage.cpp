@@ -1,0 +1,302 @@
+// Spreads the loops of a row stage's ops over a team's threads and lanes.
+
+#include "RowStage.h"
+#include "Bodies.h"
+#include "moe/Transforms/Passes.h"
+
+#include <numeric>
+
+using namespace mlir;
+using namespace moe;
+
+namespace {
+/// Handles `lanes` neighbouring indices from `first`, and updates some values.
+using ChunkBody = function_ref<Vals(Val first, int lanes, Vals carried)>;
+
+/// A range of indices cut into chunks, and the chunks dealt to a team.
+struct Chunks {
+  Chunks(const Team &team, int64_t size, bool vectorize) : team(team) {
+    if (vectorize)
+      lanes = int(std::min<int64_t>(
+          team.lanes,
+          llvm::bit_floor(std::max<uint64_t>(size / team.threads, 1))));
+    // Only a lone thread takes a narrower last chunk.
+    if (team.threads > 1)
+      lanes = int(std::gcd(lanes, size));
+    tail = int(size % lanes);
+    end = size - tail;
+  }
+
+  Vals forWholeChunks(KernelBuilder &kb, ArrayRef<Val> initial,
+                      ChunkBody body) const {
+    return kb.loop({team.thread * lanes, end, team.threads * lanes}, initial,
+                   [&](Val first, Vals carried) {
+                     return body(first, lanes, std::move(carried));
+                   });
+  }
+
+  void forEach(KernelBuilder &kb, ChunkBody body) const {
+    forWholeChunks(kb, {}, body);
+    if (tail)
+      body(end, tail, {});
+  }
+
+  /// `body` folds a chunk into a value with the chunk's lanes.
+  Val reduce(KernelBuilder &kb, Val neutral, Combiner combine,
+             ChunkBody body) const {
+    Val partial = forWholeChunks(kb, kb.splat(neutral, lanes), body).front();
+    Val total = kb.reduceLanes(partial, combine);
+    if (tail) {
+      partial = body(end, tail, {kb.splat(neutral, tail)}).front();
+      total = combine(total, kb.reduceLanes(partial, combine));
+    }
+    return team.reduce(total, combine);
+  }
+
+  const Team &team;
+  int lanes = 1, tail;
+  int64_t end;
+};
+
+class GenericEmitter {
+public:
+  GenericEmitter(Kernel &kernel, linalg::GenericOp op, const Team &team)
+      : kernel(kernel), kb(kernel.kb), op(op), team(team),
+        resultMap(op.getIndexingMapsArray().back()),
+        sizes(op.getStaticLoopRanges()) {
+    op.getReductionDims(reductions);
+    for (unsigned axis = 1; axis < resultMap.getNumResults(); ++axis)
+      columns.push_back(resultMap.getDimPosition(axis));
+    position.indices.resize(op.getNumLoops());
+  }
+
+  void emit(Val row) {
+    if (resultMap.getNumResults() > 0)
+      position.indices[resultMap.getDimPosition(0)] = row;
+    if (Operation *combiner = findSharedReduction())
+      nest(columns, {}, [&](const Vals &) { return reduceTogether(combiner); });
+    else if (columns.empty())
+      kb.when(equal(team.thread, 0), [&] { computeElements(); });
+    else
+      nest(ArrayRef(columns).drop_back(), {},
+           [&](const Vals &) { return spreadLastColumn(); });
+  }
+
+private:
+  /// The op that folds the last reduction, if the team should share that loop.
+  Operation *findSharedReduction() {
+    if (reductions.empty() || op.getNumResults() != 1 ||
+        ShapedType::isDynamic(sizes[reductions.back()]))
+      return nullptr;
+    bool readsAlongIt =
+        llvm::any_of(op.getIndexingMapsArray(), [&](AffineMap map) {
+          return map.getNumResults() > 1 &&
+                 map.getResults().back().isFunctionOfDim(reductions.back());
+        });
+    if (!columns.empty() &&
+        (!readsAlongIt || sizes[reductions.back()] < team.threads))
+      return nullptr;
+    Value total = op.getRegionOutputArgs().front();
+    Operation *combiner = op.getBody()->back().getOperand(0).getDefiningOp();
+    bool isPlain = total.hasOneUse() && *total.user_begin() == combiner &&
+                   combiner->hasOneUse() && combiner->getNumOperands() == 2 &&
+                   arith::getNeutralElement(combiner);
+    return isPlain ? combiner : nullptr;
+  }
+
+  Val getBound(unsigned loop) {
+    if (ShapedType::isStatic(sizes[loop]))
+      return sizes[loop];
+    Value operand;
+    unsigned axis;
+    (void)op.mapIterationSpaceDimToOperandDim(loop, operand, axis);
+    return kernel.getRows(operand);
+  }
+
+  /// Runs `loops` in order, on each thread.
+  Vals nest(ArrayRef<unsigned> loops, const Vals &carried,
+            function_ref<Vals(const Vals &)> body) {
+    if (loops.empty())
+      return body(carried);
+    return kb.loop(getBound(loops.front()), carried,
+                   [&](Val index, const Vals &values) {
+                     position.indices[loops.front()] = index;
+                     return nest(loops.drop_front(), values, body);
+                   });
+  }
+
+  void moveTo(unsigned loop, Val first, int lanes) {
+    position.indices[loop] = first;
+    position.laneLoop = loop;
+    position.lanes = lanes;
+  }
+
+  Val load(OpOperand &operand) {
+    if (op.isScalar(&operand) || !op.payloadUsesValueFromOperand(&operand))
+      return kb.constant(getElementTypeOrSelf(operand.get()), 0);
+    return position.load(kernel.getTensor(operand.get()),
+                         op.getMatchingIndexingMap(&operand));
+  }
+
+  Vals accumulate(ArrayRef<unsigned> loops, const Vals &initial) {
+    return nest(loops, initial, [&](const Vals &totals) {
+      Vals arguments;
+      for (OpOperand *input : op.getDpsInputOperands())
+        arguments.push_back(load(*input));
+      arguments.append(totals);
+      return emitBody(kernel, *op.getBody(), arguments, position);
+    });
+  }
+
+  void store(ArrayRef<Val> values) {
+    for (auto [result, value] : llvm::zip_equal(op.getResults(), values))
+      kernel.getTensor(result).store(position.apply(resultMap), value);
+  }
+
+  void computeElements() {
+    Vals initial;
+    for (OpOperand &init : op.getDpsInitsMutable())
+      initial.push_back(kb.splat(load(init), position.lanes));
+    store(accumulate(reductions, initial));
+  }
+
+  Vals spreadLastColumn() {
+    unsigned loop = columns.back();
+    Chunks(team, op.getShape(op.getDpsInitOperand(0)).back(),
+           canVectorize(op, loop))
+        .forEach(kb, [&](Val first, int lanes, const Vals &) {
+          moveTo(loop, first, lanes);
+          computeElements();
+          return Vals();
+        });
+    return {};
+  }
+
+  Vals reduceTogether(Operation *combiner) {
+    auto combine = [&](Val a, Val b) {
+      return emitElementwise(kb, combiner, {a, b}).front();
+    };
+    unsigned loop = reductions.back();
+    Val total =
+        Chunks(team, sizes[loop], canVectorize(op, loop))
+            .reduce(kb, kb.constant(*arith::getNeutralElement(combiner)),
+                    combine, [&](Val first, int lanes, const Vals &partial) {
+                      moveTo(loop, first, lanes);
+                      return accumulate(ArrayRef(reductions).drop_back(),
+                                        partial);
+                    });
+    kb.when(equal(team.thread, 0),
+            [&] { store(combine(load(*op.getDpsInitOperand(0)), total)); });
+    return {};
+  }
+
+  Kernel &kernel;
+  KernelBuilder &kb;
+  linalg::GenericOp op;
+  const Team &team;
+  AffineMap resultMap;
+  SmallVector<int64_t> sizes;
+  SmallVector<unsigned> columns, reductions;
+  Position position;
+};
+} // namespace
+
+/// The rank of a key that is never chosen.
+static constexpr int64_t unranked = INT64_MIN;
+
+/// An i64 that orders by key, and then by lower column: the key's bits, made
+/// to sort as a signed integer, above the column's complement.
+static Val rankKeys(KernelBuilder &kb, Val keys, Val columns) {
+  Val bits = kb.bitcast(select(equal(keys, 0), 0, keys), kb.getI32Type());
+  Val sortable = bits ^ ((bits >> 31) & INT32_MAX);
+  Val rank = (kb.i64(sortable) << 32) | kb.i64(INT32_MAX - kb.i32(columns));
+  return select(keys > kb.constant(kb.getF32FloatAttr(-INFINITY)), rank,
+                unranked);
+}
+
+/// Each round finds the best rank below the last one, so no key is marked.
+static void emitTopK(Kernel &kernel, TopKOp op, const Team &team, Val row) {
+  KernelBuilder &kb = kernel.kb;
+  TensorRef keys = kernel.getTensor(op.getKeys());
+  TensorRef ids = kernel.getTensor(op.getIds());
+  Chunks chunks(team, keys.shape[1], /*vectorize=*/true);
+  kb.loop(op.getK(), kb.i64(INT64_MAX), [&](Val choice, const Vals &last) {
+    Val best = chunks.reduce(
+        kb, kb.i64(unranked), [](Val a, Val b) { return max(a, b); },
+        [&](Val first, int lanes, const Vals &partial) {
+          Val chunk = kb.splat(keys.load({row, first}, 0b10, lanes), lanes);
+          Val rank = rankKeys(kb, chunk, kb.sequence(kb.i32(first), lanes));
+          return Vals{max(partial[0], select(rank < last[0], rank, unranked))};
+        });
+    kb.when(equal(team.thread, 0), [&] {
+      ids.store({row, choice},
+                select(equal(best, unranked), -1, INT32_MAX - kb.i32(best)));
+    });
+    return Vals{best};
+  });
+}
+
+static auto getRowOps(RowStageOp op) {
+  return llvm::make_filter_range(*op.getBody(), [](Operation &inner) {
+    return isa<linalg::GenericOp, TopKOp>(inner);
+  });
+}
+
+/// Calls `place` with the offset of each value that stays in the stage, and
+/// returns their total size.
+static int64_t layOutTemporaries(RowStageOp op,
+                                 function_ref<void(Value, int64_t)> place) {
+  int64_t bytes = 0;
+  for (Operation &inner : getRowOps(op))
+    for (Value value : inner.getResults())
+      if (!llvm::is_contained(op.getBody()->back().getOperands(), value)) {
+        place(value, bytes);
+        bytes += int64_t(
+            llvm::alignTo(getRowBytes(cast<RankedTensorType>(value.getType())),
+                          MOE_ABI_DEVICE_ALIGNMENT));
+      }
+  return bytes;
+}
+
+int64_t moe::getTemporaryBytes(RowStageOp op) {
+  return layOutTemporaries(op, [](Value, int64_t) {});
+}
+
+std::optional<int64_t> moe::getIndependentWidth(RowStageOp op) {
+  auto ops = getRowOps(op);
+  auto generic = dyn_cast<linalg::GenericOp>(*ops.begin());
+  if (!llvm::hasSingleElement(ops) || !generic || generic.getNumLoops() != 2 ||
+      !generic.isAllParallelLoops() || getTemporaryBytes(op) != 0)
+    return std::nullopt;
+  return cast<ShapedType>(op.getType(0)).getDimSize(1);
+}
+
+int64_t moe::estimateRowWork(RowStageOp op) {
+  int64_t work = 0;
+  for (Operation &inner : getRowOps(op))
+    for (Type type :
+         llvm::concat<Type>(inner.getOperandTypes(), inner.getResultTypes()))
+      if (auto tensor = dyn_cast<RankedTensorType>(type))
+        work += getRowBytes(tensor) / sizeOf(tensor.getElementType());
+  return work;
+}
+
+void moe::emitRow(Kernel &kernel, RowStageOp op, const Team &team, Val row,
+                  Ptr temporaries) {
+  layOutTemporaries(op, [&](Value value, int64_t offset) {
+    kernel.bindToRow(
+        value, temporaries.plusBytes(offset).as(getElementTypeOrSelf(value)));
+  });
+  for (auto [value, result] :
+       llvm::zip_equal(op.getBody()->back().getOperands(), op.getResults()))
+    kernel.bindToResult(value, result);
+  llvm::interleave(
+      getRowOps(op),
+      [&](Operation &inner) {
+        if (auto generic = dyn_cast<linalg::GenericOp>(inner))
+          GenericEmitter(kernel, generic, team).emit(row);
+        else
+          emitTopK(kernel, cast<TopKOp>(inner), team, row);
+      },
+      [&] { team.synchronize(); });
+}
