@@ -7,7 +7,7 @@
 #include "Compare.h"
 #include "Run.h"
 
-#include "moe/Dialect/MoEOps.h"
+#include "moe/Dialect/Names.h"
 
 #include "mlir/IR/Builders.h"
 #include "llvm/Support/FormatVariadic.h"
@@ -68,12 +68,8 @@ struct Comparison {
 
 static SmallVector<Comparison> planResults(func::FuncOp function) {
   SmallVector<Comparison> plan;
-  for (auto [i, value] : llvm::enumerate(getReturn(function)->getOperands())) {
-    auto name =
-        function.getResultAttrOfType<StringAttr>(i, MoEDialect::nameAttrName);
-    plan.push_back({name ? name.str() : "result" + std::to_string(i),
-                    getTolerance(value)});
-  }
+  for (auto [i, value] : llvm::enumerate(getReturn(function)->getOperands()))
+    plan.push_back({getResultName(function, i), getTolerance(value)});
   return plan;
 }
 

@@ -148,7 +148,7 @@ static LogicalResult bufferize(Program &program) {
         i, bufferization::BufferizationDialect::kWritableAttrName,
         BoolAttr::get(context, false));
   PassManager pm(context);
-  pm.addPass(createConvertElementwiseToLinalgPass());
+  pm.addPass(createNormalizePass());
   pm.addPass(createConvertToLinalgPass());
   pm.addPass(bufferization::createOneShotBufferizePass(
       {.allowReturnAllocsFromLoops = true,
