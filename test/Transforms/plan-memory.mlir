@@ -27,8 +27,8 @@ func.func @a_chain_takes_turns(%x: !x, %w: !w) -> !x {
 }
 
 // CHECK-LABEL: func @a_shared_expert_is_summed_in_the_result(
-// CHECK:         moe.matmul_stage {{.*}} moe.buffers = array<i64: 0>
-// CHECK:         moe.row_stage {{.*}} moe.buffers = array<i64: 0>
+// CHECK:         moe.matmul_stage {{.*}}moe.buffers = array<i64: 0>
+// CHECK:         moe.row_stage {{.*}}moe.buffers = array<i64: 0>
 // CHECK:           math.fma
 func.func @a_shared_expert_is_summed_in_the_result(
     %x: !x, %w: !w, %rows: !x, %slots: tensor<?x2xi32>, %weights: tensor<?x2xf32>) -> !x {
