@@ -9,6 +9,7 @@
 
 using namespace llvm;
 using namespace moe;
+using namespace moe::importer;
 
 static const json::Value *follow(const json::Object &object, StringRef key) {
   auto [head, rest] = key.split('.');

@@ -6,7 +6,7 @@
 #include "llvm/Support/Error.h"
 #include "llvm/Support/JSON.h"
 
-namespace moe {
+namespace moe::importer {
 
 /// Where a value comes from: a constant, or a field of the config and the
 /// default of transformers' class. `keys` holds the field's spellings, joined
@@ -75,6 +75,6 @@ private:
   std::string complaint;
 };
 
-} // namespace moe
+} // namespace moe::importer
 
 #endif // MOE_LIB_IMPORT_CONFIG_H

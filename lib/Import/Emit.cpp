@@ -13,6 +13,7 @@
 
 using namespace mlir;
 using namespace moe;
+using namespace moe::importer;
 
 namespace {
 
@@ -255,8 +256,9 @@ void LayerEmitter::emit() {
   finish(emitTotal(x, emitRouted(x, emitGate(x))));
 }
 
-OwningOpRef<ModuleOp> moe::emitLayer(MLIRContext &context, const Layer &layer,
-                                     const Weights &weights) {
+OwningOpRef<ModuleOp> importer::emitLayer(MLIRContext &context,
+                                          const Layer &layer,
+                                          const Weights &weights) {
   context.loadDialect<MoEDialect, arith::ArithDialect, func::FuncDialect,
                       linalg::LinalgDialect, math::MathDialect,
                       tensor::TensorDialect>();

@@ -5,13 +5,13 @@
 
 #include "Weights.h"
 
-namespace moe {
+namespace moe::importer {
 
 /// The module is not yet verified. Its locations hold names for its values.
 mlir::OwningOpRef<mlir::ModuleOp> emitLayer(mlir::MLIRContext &context,
                                             const Layer &layer,
                                             const Weights &weights);
 
-} // namespace moe
+} // namespace moe::importer
 
 #endif // MOE_LIB_IMPORT_EMIT_H

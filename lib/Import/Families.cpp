@@ -6,7 +6,8 @@
 
 using namespace llvm;
 using namespace moe;
-using namespace moe::parts;
+using namespace moe::importer;
+using namespace moe::importer::parts;
 
 static std::vector<Family> softmaxFamilies() {
   return {
@@ -466,7 +467,7 @@ static std::vector<Family> otherFamilies() {
   };
 }
 
-ArrayRef<Family> moe::getFamilies() {
+ArrayRef<Family> importer::getFamilies() {
   static const std::vector<Family> families = [] {
     std::vector<Family> all = softmaxFamilies();
     append_range(all, deepseekV3Families());
@@ -476,7 +477,7 @@ ArrayRef<Family> moe::getFamilies() {
   return families;
 }
 
-ArrayRef<Naming> moe::getNamings() {
+ArrayRef<Naming> importer::getNamings() {
   static const std::vector<Naming> namings = [] {
     std::vector<Naming> all = {
         {.selectionBias = "gate.moe_statics.e_score_correction_bias",

@@ -7,7 +7,7 @@
 
 #include "moe/Dialect/MoEOps.h"
 
-namespace moe {
+namespace moe::importer {
 
 template <typename T>
 struct Sizes {
@@ -124,6 +124,6 @@ llvm::ArrayRef<Family> getFamilies();
 /// Every family's naming, and those that only transformers' modules use.
 llvm::ArrayRef<Naming> getNamings();
 
-} // namespace moe
+} // namespace moe::importer
 
 #endif // MOE_LIB_IMPORT_FAMILY_H

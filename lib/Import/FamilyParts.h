@@ -5,7 +5,7 @@
 
 #include "Family.h"
 
-namespace moe::parts {
+namespace moe::importer::parts {
 
 using llvm::StringRef;
 
@@ -129,6 +129,6 @@ inline Naming switchNames(StringRef block) {
                       .down = "experts.expert_{}.wo.weight"}};
 }
 
-} // namespace moe::parts
+} // namespace moe::importer::parts
 
 #endif // MOE_LIB_IMPORT_FAMILYPARTS_H

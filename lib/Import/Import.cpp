@@ -13,6 +13,7 @@
 
 using namespace llvm;
 using namespace moe;
+using namespace moe::importer;
 
 /// A config and those nested in it, down to the language model's.
 using ConfigChain = SmallVector<const json::Object *>;

@@ -11,6 +11,7 @@
 
 using namespace llvm;
 using namespace moe;
+using namespace moe::importer;
 
 static std::optional<Config::Field> findGiven(Config &config, StringRef keys) {
   std::optional<Config::Field> field = config.find(keys);
@@ -222,8 +223,9 @@ static std::optional<Expert> readShared(Config &config, const Family &family,
   return readExpert(config, activation, width, config.get(rule.bias));
 }
 
-Expected<Layer> moe::describeLayer(const Family &family,
-                                   const json::Object &fields, int64_t index) {
+Expected<Layer> importer::describeLayer(const Family &family,
+                                        const json::Object &fields,
+                                        int64_t index) {
   Config config(fields, index);
   checkIsMoE(config, family, index);
   if (std::optional<Config::Field> field =

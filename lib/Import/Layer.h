@@ -5,7 +5,7 @@
 
 #include "Family.h"
 
-namespace moe {
+namespace moe::importer {
 
 enum class Function { Silu, Gelu, GeluTanh, Relu, SquaredRelu };
 
@@ -49,6 +49,6 @@ llvm::Expected<Layer> describeLayer(const Family &family,
                                     const llvm::json::Object &config,
                                     int64_t index);
 
-} // namespace moe
+} // namespace moe::importer
 
 #endif // MOE_LIB_IMPORT_LAYER_H

@@ -10,6 +10,7 @@
 
 using namespace mlir;
 using namespace moe;
+using namespace moe::importer;
 
 static RankedTensorType typeOf(Value tensor) {
   return cast<RankedTensorType>(tensor.getType());

@@ -8,7 +8,7 @@
 
 #include "mlir/Dialect/Func/IR/FuncOps.h"
 
-namespace moe {
+namespace moe::importer {
 
 class LayerBuilder : public mlir::OpBuilder {
 public:
@@ -50,6 +50,6 @@ private:
   llvm::SmallVector<mlir::Attribute> argumentAttrs;
 };
 
-} // namespace moe
+} // namespace moe::importer
 
 #endif // MOE_LIB_IMPORT_LAYERBUILDER_H

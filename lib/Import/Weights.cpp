@@ -10,6 +10,7 @@
 
 using namespace llvm;
 using namespace moe;
+using namespace moe::importer;
 
 using Shape = SmallVector<int64_t, 4>;
 
@@ -319,9 +320,10 @@ static std::string blockOfPrefix(StringRef prefix) {
   return (prefix + (prefix.empty() || prefix.ends_with(".") ? "" : ".")).str();
 }
 
-Expected<Weights> moe::findWeights(const Checkpoint &checkpoint,
-                                   const Family &family, const Layer &layer,
-                                   const ImportOptions &options) {
+Expected<Weights> importer::findWeights(const Checkpoint &checkpoint,
+                                        const Family &family,
+                                        const Layer &layer,
+                                        const ImportOptions &options) {
   Expected<std::string> block =
       options.prefix ? blockOfPrefix(*options.prefix)
                      : findBlock(checkpoint, family, options.layer);
@@ -334,8 +336,9 @@ Expected<Weights> moe::findWeights(const Checkpoint &checkpoint,
   return weights;
 }
 
-Weights moe::assumeWeights(DType dtype, const Family &family,
-                           const Layer &layer, const ImportOptions &options) {
+Weights importer::assumeWeights(DType dtype, const Family &family,
+                                const Layer &layer,
+                                const ImportOptions &options) {
   std::string block = options.prefix ? blockOfPrefix(*options.prefix)
                                      : usualBlock(family, options.layer);
   return WeightFinder(nullptr, family, layer, block)

@@ -8,7 +8,7 @@
 #include "moe/Checkpoint/Checkpoint.h"
 #include "moe/Import/Import.h"
 
-namespace moe {
+namespace moe::importer {
 
 struct Weight {
   std::string name;
@@ -49,6 +49,6 @@ llvm::Expected<Weights> findWeights(const Checkpoint &checkpoint,
 Weights assumeWeights(DType dtype, const Family &family, const Layer &layer,
                       const ImportOptions &options);
 
-} // namespace moe
+} // namespace moe::importer
 
 #endif // MOE_LIB_IMPORT_WEIGHTS_H
