@@ -1,0 +1,162 @@
+"""The CUDA kernels: every tile is right, none spills, and the emulator would see them go wrong."""
+
+import importlib.util
+import re
+from dataclasses import replace
+from pathlib import Path
+
+import oracle
+import pytest
+from conftest import BIN
+from harness import REAL_GPU, cases, compile_ir, find_program
+from layers import REAL_LAYERS, Layer
+from safetensors.numpy import load_file
+
+pytestmark = pytest.mark.parametrize("target", ["cuda"])
+
+
+def read_launches(trace):
+    return re.findall(r"^launch (\S+)", trace.read_text(), re.M)
+
+
+def assert_right_with_tile(tool, moe_run, module, layer, tensors, height, matmuls):
+    if REAL_GPU:
+        return oracle.assert_matches(layer, tensors, moe_run(module, tensors))
+    trace, output = moe_run.folder / "trace", moe_run.folder / "output.safetensors"
+    arguments = ["--inputs", moe_run.save("inputs", tensors), "--output", output]
+    tool("moe-emulate", "--trace", trace, BIN / "moe-run", module, *arguments)
+    launched = read_launches(trace)
+    assert sum(f"_by{height}_" in name for name in launched) == matmuls, launched
+    oracle.assert_matches(layer, tensors, load_file(output))
+
+
+# Both matmuls have six column tiles, the last one partial, and their ring of buffers wraps.
+TILED = Layer(hidden=648, width=328, experts=3, routing="ids", bias=True)
+# The host chooses a tile by the number of routes alone, so most can be empty, which is cheap to
+# emulate. These numbers choose the same tiles with 108 multiprocessors and with 132.
+ROUTES_FOR_TILE = {16: 40, 64: 1500, 128: 2900}
+LAYOUTS = {
+    "out_in": dict(layout="out_in"),
+    "in_out": dict(layout="in_out"),
+    "interleaved": dict(layout="in_out", projections="interleaved"),
+}
+
+
+@cases("layout", LAYOUTS)
+@cases(
+    "options, heights",
+    {
+        "bf16": (dict(dtype="bf16"), (16, 64, 128)),
+        "f16": (dict(dtype="f16"), (16, 64, 128)),
+        "f32": (dict(dtype="f32"), (16, 64)),
+        "bf16_odd": (dict(dtype="bf16", hidden=645, width=323), (16, 64)),
+    },
+)
+def test_each_tile_of_expert_matmuls(tool, moe_run, layout, options, heights):
+    layer = replace(TILED, **layout, **options)
+    module = compile_ir(moe_run, layer.ir)
+    for height in heights:
+        sizes = [height + 3, 0, height // 2 + 1]
+        tensors = layer.grouped(sizes, empty=ROUTES_FOR_TILE[height] - sum(sizes))
+        assert_right_with_tile(tool, moe_run, module, layer, tensors, height, matmuls=2)
+
+
+@pytest.mark.parametrize("layout", ["out_in", "in_out"])
+def test_tall_tiles_of_dense_matmuls(tool, moe_run, layout):
+    layer = Layer(8, 8, 2, 1, dtype="bf16", routing="ids", layout=layout, shared_width=8)
+    module = compile_ir(moe_run, layer.ir)
+    for height in (64, 128):
+        tensors = layer.random(132 * height + 5)
+        assert_right_with_tile(tool, moe_run, module, layer, tensors, height, matmuls=4)
+
+
+ODD = Layer(hidden=645, width=323, experts=60, k=7, bias=True, shared_width=77, shared_gate=True)
+ODD_LAYERS = {
+    "odd_f32": replace(ODD, layout="in_out", activation="unusual", capacity=9),
+    "odd_bf16": replace(ODD, dtype="bf16", projections="interleaved", residual=True),
+    "odd_mixed": replace(ODD, dtype="f16", weights_dtype="f32", experts=1025, adapter_rank=3),
+}
+
+
+@cases("layer", REAL_LAYERS | ODD_LAYERS)
+def test_kernels_assemble_without_spills_or_stack(tool, moe_run, layer):
+    triton = importlib.util.find_spec("triton")
+    wheel = [Path(triton.origin).parent / "backends" / "nvidia" / "bin"] if triton else []
+    ptxas = find_program("ptxas", *wheel)
+    ptx = compile_ir(moe_run, layer.ir, "layer.ptx", "--emit=ptx")
+    kernels = re.findall(r"\.entry (\w+)", ptx.read_text())
+    assert len(kernels) >= 6
+    for arch in ("sm_80", "sm_90a"):
+        log = tool(ptxas, "-v", f"-arch={arch}", ptx, "-o", ptx.with_suffix(".cubin")).stderr
+        usage = dict(re.findall(r"Function properties for (\w+)\s+(.*)", log))
+        clean = "0 bytes stack frame, 0 bytes spill stores, 0 bytes spill loads"
+        assert usage == dict.fromkeys(kernels, clean), arch
+
+
+def test_refused_launch_fails_the_run(moe_run):
+    module = compile_ir(moe_run, Layer().ir)
+    # The manifest now asks for more threads than the kernels were compiled for.
+    module.write_bytes(module.read_bytes().replace(b'"threads":128', b'"threads":992'))
+    errors = moe_run.command(module, "--random", "--tokens", 3, status=1).stderr
+    assert re.search("moe-run: error: .*matmul_stage", errors), errors
+
+
+class Sabotage:
+    """Runs a module on the emulator with one instruction of its PTX rewritten."""
+
+    def __init__(self, tool, moe_run):
+        # Deep enough to wrap the ring of buffers, and every expert has rows.
+        layer = Layer(hidden=640, width=32, experts=2, dtype="bf16")
+        self.tool, self.module = tool, compile_ir(moe_run, layer.ir)
+        self.inputs = moe_run.save("inputs", layer.random(5))
+        self.image = self.module.read_bytes()
+        (self.ptx,) = (text for text in self.image.split(b"\0") if b".visible .entry" in text)
+        trace = moe_run.folder / "trace"
+        self.run("--trace", trace, status=0)
+        self.launched = read_launches(trace)
+
+    def run(self, *options, status):
+        command = [BIN / "moe-run", self.module, "--inputs", self.inputs]
+        return self.tool("moe-emulate", *options, *command, status=status).stderr
+
+    def find(self, kernel, pattern):
+        start = self.ptx.index(f".entry {kernel}(".encode())
+        end = self.ptx.index(b"\n}\n", start)
+        return list(re.compile(pattern).finditer(self.ptx, start, end))
+
+    def replace(self, match, template):
+        """Gives the emulator's report. Comments make room, as the text must keep its size."""
+        edited = self.ptx[: match.start()] + match.expand(template) + self.ptx[match.end() :]
+        edited = re.sub(rb"// .globl.*", b"", edited).ljust(len(self.ptx))
+        assert len(edited) == len(self.ptx)
+        self.module.write_bytes(self.image.replace(self.ptx, edited))
+        return self.run(status=1)
+
+
+@pytest.fixture
+def sabotage(tool, moe_run):
+    return Sabotage(tool, moe_run)
+
+
+def test_emulator_catches_each_missing_barrier(sabotage):
+    _, _, route, up, _, _ = sabotage.launched
+    for kernel in (route, up):
+        barriers = sabotage.find(kernel, rb"\bbar(rier)?\.sync[^;]*;")
+        assert barriers
+        for barrier in barriers:
+            report = sabotage.replace(barrier, b"")
+            assert re.search(f"kernel '{kernel}'.*barrier", report), report
+
+
+def test_emulator_catches_a_missing_wait(sabotage):
+    up = sabotage.launched[3]
+    wait = sabotage.find(up, rb"cp\.async\.wait_group[^;]*;")[0]
+    report = sabotage.replace(wait, b"")
+    assert re.search(f"kernel '{up}'.*missing wait", report), report
+
+
+def test_emulator_catches_a_store_just_past_the_result(sabotage):
+    combine = sabotage.launched[-1]
+    store = sabotage.find(combine, rb"(st\.global[^\[]*\[%rd\d+)\]")[-1]
+    report = sabotage.replace(store, rb"\1+16]")
+    assert re.search(f"kernel '{combine}'.*out-of-bounds access.* at offset 6400 ", report), report
