@@ -5,14 +5,16 @@
 #   make test     runs every test, then the linters
 #   make lint     runs the linters; `make format` fixes the layout they ask for
 #   make bench    times the layer beside its peers; options go in ARGS="..."
+#   make gpu-bundle   packs the tools and tests for a GPU host with no MLIR
 #   make clean    removes build/
 
 SHELL := bash
 .SHELLFLAGS := -euo pipefail -c
 .NOTPARALLEL:
-.PHONY: demo build test lint format bench clean build-tests configure configure-tests venv
+.PHONY: demo build test lint format bench gpu-bundle clean build-tests configure configure-tests venv
 
 JOBS ?= $(shell getconf _NPROCESSORS_ONLN)
+HOST_PYTHON ?= 3.12
 BUILD = cmake --build build --parallel $(JOBS)
 PYTHON = .venv/bin/python
 INSTALL = $(PYTHON) -m pip install --quiet --disable-pip-version-check --requirement
@@ -56,6 +58,10 @@ bench: venv configure
 	$(INSTALL) tools/bench/requirements.txt
 	$(BUILD) --target moe-import moe-compile moe-run moe-ceilings
 	PYTHONPATH=tools $(PYTHON) -m bench $(ARGS)
+
+gpu-bundle: configure-tests
+	$(BUILD) --target gpu-bundle-programs
+	tools/gpu-bundle/pack.sh build $(PYTHON) $(HOST_PYTHON)
 
 clean:
 	rm -rf build

@@ -14,7 +14,7 @@ from bench.ours import Measurement, Tools
 from bench.peers import Settings, run_peer
 from bench.peers.ggml_build import build_ggml
 from bench.process import CommandFailed
-from bench.report import Report, Result
+from bench.report import Report, Result, write_whole
 
 # A peer may hold a second, repacked copy of the weights, and temporaries too.
 MEMORY_PER_WEIGHT_BYTE = 2.5
@@ -79,12 +79,6 @@ def measure(options: argparse.Namespace) -> Report:
                 result.peers[peer] = run.timings[result.case.tokens]
         report.results.extend(results)
     return report
-
-
-def write_whole(path: Path, text: str) -> None:
-    partial = path.with_name(path.name + ".partial")
-    partial.write_text(text)
-    partial.replace(path)
 
 
 def main() -> str | None:

@@ -13,7 +13,7 @@ QUICK_PEERS = ("eager", "ggml")
 QUICK_SECONDS = 0.3
 
 
-def _positive(text: str) -> int:
+def positive(text: str) -> int:
     if not text.isdecimal() or int(text) < 1:
         raise argparse.ArgumentTypeError(f"expected a whole number above 0, not '{text}'")
     return int(text)
@@ -29,13 +29,13 @@ def parse_options(arguments: Sequence[str] | None = None) -> argparse.Namespace:
     add = parser.add_argument
     add("--models", nargs="+", choices=[*MODELS, "all"], default=["qwen3"])
     add("--dtypes", nargs="+", choices=list(ELEMENT_BYTES), help="default: both")
-    add("--tokens", nargs="+", type=_positive, metavar="N", help=f"default: {TOKEN_COUNTS}")
+    add("--tokens", nargs="+", type=positive, metavar="N", help=f"default: {TOKEN_COUNTS}")
     add("--peers", nargs="*", choices=PEERS, help="default: all; with no name, none")
-    add("--threads", type=_positive, default=len(os.sched_getaffinity(0)), metavar="N")
+    add("--threads", type=positive, default=len(os.sched_getaffinity(0)), metavar="N")
     add("--quick", action="store_true", help="default to bf16, two token counts and two peers")
     add(
         "--limit",
-        type=_positive,
+        type=positive,
         default=Settings.limit_seconds,
         metavar="SECONDS",
         help="give up on a peer's case after this long (default: %(default)s)",

@@ -26,18 +26,19 @@ class CompiledLayer:
 class Tools:
     folder: Path
     threads: int
+    target: str = "cpu"
 
-    def ceilings(self) -> Ceilings:
-        command = (self.folder / "moe-ceilings", "--json", "--threads", str(self.threads))
-        measured = json.loads(run(*command).stdout)
+    def ceilings(self, *options: str) -> Ceilings:
+        options = ("--json", "--target", self.target, "--threads", str(self.threads), *options)
+        measured = json.loads(run(self.folder / "moe-ceilings", *options).stdout)
         return Ceilings(**{field.name: measured[field.name] for field in fields(Ceilings)})
 
     def compile(self, layer: Layer, scratch: Path) -> CompiledLayer:
         source, module = scratch / "layer.mlir", scratch / "layer.so"
         (scratch / "config.json").write_text(json.dumps(layer.config()))
         run(self.folder / "moe-import", scratch, "--layer", "0", "-o", source)
-        seconds = run(self.folder / "moe-compile", source, "--target", "cpu", "-o", module).seconds
-        return CompiledLayer(layer, module, seconds)
+        compiler = run(self.folder / "moe-compile", source, "--target", self.target, "-o", module)
+        return CompiledLayer(layer, module, compiler.seconds)
 
     def time(self, compiled: CompiledLayer, tokens: int, *options: str) -> Measurement:
         try:

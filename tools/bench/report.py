@@ -3,6 +3,7 @@
 import json
 from collections.abc import Iterable, Sequence
 from dataclasses import asdict, dataclass
+from pathlib import Path
 from typing import Any
 
 from bench.cases import IN_PLACE_ALLOWANCE, Case, Ceilings, Target, Timing
@@ -89,18 +90,24 @@ class Report:
         sections = [
             "; ".join(facts) + ".",
             "Median times of the whole layer, in ms:",
-            _table([_times(result, reasons) for result in self.results]),
+            format_table([_times(result, reasons) for result in self.results]),
             "\n".join(f"- [{number}] {reason}" for number, reason in enumerate(reasons, 1)),
             f"Against the targets. In place may take {IN_PLACE_ALLOWANCE}x the target's time:",
-            _table([_ratios(result) for result in self.results]),
+            format_table([_ratios(result) for result in self.results]),
             "Ceilings before and after each case (the floor uses the higher), compile time, and "
             "moe-run's peak memory beyond the weights:",
-            _table([_costs(result) for result in self.results]),
+            format_table([_costs(result) for result in self.results]),
         ]
         return "\n\n".join(filter(None, sections)) + "\n"
 
 
-def _title(case: Case) -> str:
+def write_whole(path: Path, text: str) -> None:
+    partial = path.with_name(path.name + ".partial")
+    partial.write_text(text)
+    partial.replace(path)
+
+
+def format_title(case: Case) -> str:
     tokens = "1 token" if case.tokens == 1 else f"{case.tokens} tokens"
     return f"{case.layer.model.title}, {case.layer.dtype}, {tokens}"
 
@@ -109,7 +116,7 @@ def _milliseconds(value: float) -> str:
     return f"{value:.{2 if value < 10 else 1 if value < 100 else 0}f}"
 
 
-def _ratio(numerator: float | None, denominator: float | None) -> str:
+def format_ratio(numerator: float | None, denominator: float | None) -> str:
     return f"{numerator / denominator:.2f}x" if numerator and denominator else ABSENT
 
 
@@ -120,7 +127,7 @@ def _verdict(holds: bool | None) -> str:
 def _times(result: Result, reasons: list[str]) -> dict[str, str]:
     """A missing time becomes the number of its reason in `reasons`, which this extends."""
     timings = {"Packed": result.packed.timing, "In place": result.in_place.timing} | result.peers
-    row = {"Case": _title(result.case), "Floor": _milliseconds(result.floor_ms)}
+    row = {"Case": format_title(result.case), "Floor": _milliseconds(result.floor_ms)}
     for name, timing in timings.items():
         if timing.median_ms is not None:
             row[name] = _milliseconds(timing.median_ms)
@@ -139,10 +146,10 @@ def _ratios(result: Result) -> dict[str, str]:
         target.over_peers and f"{target.over_peers:g}x the best peer",
     ]
     return {
-        "Case": _title(result.case),
-        "Packed / floor": _ratio(packed_ms, result.floor_ms),
-        "Best peer / packed": _ratio(result.best_peer_ms, packed_ms),
-        "In place / packed": _ratio(result.in_place.timing.median_ms, packed_ms),
+        "Case": format_title(result.case),
+        "Packed / floor": format_ratio(packed_ms, result.floor_ms),
+        "Best peer / packed": format_ratio(result.best_peer_ms, packed_ms),
+        "In place / packed": format_ratio(result.in_place.timing.median_ms, packed_ms),
         "Target": ", ".join(goal for goal in goals if goal),
         "Met": _verdict(result.packed_meets_target),
         "Met in place": _verdict(result.in_place_meets_target),
@@ -155,7 +162,7 @@ def _costs(result: Result) -> dict[str, str]:
 
     seconds, dtype = result.compile_seconds, result.case.layer.dtype
     return {
-        "Case": _title(result.case),
+        "Case": format_title(result.case),
         "GFLOP/s": ", ".join(f"{reading.gflops(dtype):.0f}" for reading in result.readings),
         "GB/s": ", ".join(f"{reading.read_gbps:.1f}" for reading in result.readings),
         "Compile, s": ABSENT if seconds is None else f"{seconds:.2f}",
@@ -164,7 +171,7 @@ def _costs(result: Result) -> dict[str, str]:
     }
 
 
-def _table(rows: Sequence[dict[str, str]]) -> str:
+def format_table(rows: Sequence[dict[str, str]]) -> str:
     """Padded, so that it also reads well in a terminal."""
     widths = [max(len(name), *(len(row[name]) for row in rows)) for name in rows[0]]
 

@@ -59,8 +59,11 @@ class TransformersPeer:
         state = {name: self._tensor(array) for name, array in _parameters(weights).items()}
         block.load_state_dict(state, assign=True)
         block.eval().requires_grad_(False)
-        # Specialised to each token count, which is the compiler's best case.
-        self._block = torch.compile(block, dynamic=False) if variant == "torch.compile" else block
+        self._block = block
+        if variant == "torch.compile":
+            # The compiler's best case: specialised to each token count, and in a CUDA graph.
+            mode = "reduce-overhead" if self._device.type == "cuda" else None
+            self._block = torch.compile(block, dynamic=False, mode=mode)
 
     def bind(self, x: Array) -> Callable[[], Any]:
         batch = self._tensor(x)[None]

@@ -1,0 +1,51 @@
+# The programs of `make gpu-bundle`: the target gpu-bundle-programs builds them,
+# and pack.sh installs this folder. The default build does neither.
+
+add_executable(moe-tools moe-tools.cpp StandIns.cpp)
+target_link_libraries(moe-tools PRIVATE moe-compile-main moe-import-main moe-run-main)
+set_target_properties(moe-tools PROPERTIES MOE_STATIC_UPSTREAM ON)
+
+# Distributions make their MLIR and lld archives depend on the shared LLVM. So
+# moe-tools drops those dependencies, and the linker picks from every archive.
+foreach(library lldCommon lldELF)
+  get_target_property(needs ${library} INTERFACE_LINK_LIBRARIES)
+  list(TRANSFORM needs REPLACE ".+" "$<$<NOT:$<BOOL:$<TARGET_PROPERTY:MOE_STATIC_UPSTREAM>>>:\\0>")
+  set_target_properties(${library} PROPERTIES INTERFACE_LINK_LIBRARIES "${needs}")
+endforeach()
+file(GLOB archives ${LLVM_LIBRARY_DIR}/libMLIR*.a ${LLVM_LIBRARY_DIR}/libLLVM*.a)
+target_link_libraries(moe-tools PRIVATE
+  -Wl,--start-group $<TARGET_FILE:lldELF> $<TARGET_FILE:lldCommon> ${archives} -Wl,--end-group
+  -l:libz.a -l:libzstd.a)
+# The runtime uses the host's libstdc++, and must not bind to the copy in here.
+target_link_options(moe-tools PRIVATE
+  -static-libstdc++ LINKER:--exclude-libs=ALL,--gc-sections,--strip-all)
+
+# lld initialises every back end that LLVM was built with.
+set(unused_back_ends ${LLVM_TARGETS_TO_BUILD})
+list(REMOVE_ITEM unused_back_ends AArch64 NVPTX X86)
+foreach(part TargetInfo Target TargetMC AsmPrinter AsmParser)
+  list(TRANSFORM unused_back_ends REPLACE ".+"
+    "LINKER:--defsym=LLVMInitialize\\0${part}=moeSkipBackEnd" OUTPUT_VARIABLE definitions)
+  target_link_options(moe-tools PRIVATE ${definitions})
+endforeach()
+
+# The runtime's CUDA tests, but looking for their module in the current folder.
+add_executable(moe-runtime-tests ${PROJECT_SOURCE_DIR}/test/Runtime/CudaTest.cpp)
+find_package(GTest REQUIRED)
+target_link_libraries(moe-runtime-tests PRIVATE moe-runtime GTest::gmock_main)
+target_compile_options(moe-runtime-tests PRIVATE -O0)
+target_compile_definitions(moe-runtime-tests PRIVATE MODULE_PATH="CudaModule.so")
+
+set(programs moe-ceilings moe-emulate moe-runtime-tests moe-tools)
+add_custom_target(gpu-bundle-programs)
+add_dependencies(gpu-bundle-programs ${programs} CudaModule)
+
+set_target_properties(moe-runtime moe-runtime-tests moe-tools PROPERTIES
+  INSTALL_RPATH "$ORIGIN/../lib" BUILD_WITH_INSTALL_RPATH ON)
+install(TARGETS ${programs} DESTINATION bin)
+install(TARGETS moe-runtime CudaModule DESTINATION lib)
+install(TARGETS MoEEmulatedDriver DESTINATION lib/moe-emulate)
+execute_process(COMMAND ${CMAKE_C_COMPILER} -print-file-name=libgomp.so.1
+  OUTPUT_VARIABLE libgomp OUTPUT_STRIP_TRAILING_WHITESPACE)
+file(REAL_PATH ${libgomp} libgomp)
+install(FILES ${libgomp} RENAME libgomp.so.1 DESTINATION lib)

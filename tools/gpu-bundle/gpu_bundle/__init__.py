@@ -1,0 +1,1 @@
+"""Tests and times the compiler on a GPU host, from the archive of `make gpu-bundle`."""

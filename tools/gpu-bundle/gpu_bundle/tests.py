@@ -1,0 +1,137 @@
+"""The section `tests`: pytest's cases for a CUDA target, and the runtime's own CUDA tests."""
+
+import contextlib
+import functools
+import io
+import os
+import signal
+import subprocess
+import sys
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+import pytest
+from bench.peers import OUT_OF_TIME
+from bench.process import run
+
+from gpu_bundle.jobs import Job, Limits, run_jobs
+from gpu_bundle.report import Outcome, Report, Status, passed
+
+DETAIL_CHARACTERS = 4000
+ENVIRONMENT = {
+    "MOE_REAL_GPU": "1",
+    "PYTEST_DISABLE_PLUGIN_AUTOLOAD": "1",
+    # Lets an import ask whether there is a GPU without starting CUDA before the forks.
+    "PYTORCH_NVML_BASED_CUDA_CHECK": "1",
+    # The cores are shared among processes instead.
+    "OMP_NUM_THREADS": "1",
+    "OPENBLAS_NUM_THREADS": "1",
+}
+
+
+def _failed(output: str) -> Outcome:
+    return Outcome(Status.FAILED, output[-DETAIL_CHARACTERS:])
+
+
+def _run_runtime_test(root: Path, name: str, emulated: bool) -> Outcome:
+    if emulated and name.endswith("DriverRefusals"):
+        return Outcome(Status.SKIPPED, "the emulator counts a refused request as a fault")
+    command = [str(root / "bin" / "moe-runtime-tests"), f"--gtest_filter={name}"]
+    test = subprocess.run(command, cwd=root / "lib", capture_output=True, text=True)
+    if test.returncode or "[  PASSED  ] 1 test" not in test.stdout:
+        return _failed(f"{test.stdout}{test.stderr}exit status {test.returncode}")
+    return passed()
+
+
+def _list_runtime_tests(root: Path, emulated: bool) -> dict[str, Job]:
+    names, suite = [], ""
+    for line in run(root / "bin" / "moe-runtime-tests", "--gtest_list_tests").stdout.splitlines():
+        if line.startswith(" "):
+            names.append(suite + line.strip())
+        else:
+            suite = line
+    return {name: functools.partial(_run_runtime_test, root, name, emulated) for name in names}
+
+
+class _Plugin:
+    """Takes over pytest's loop, to run each collected test as a job."""
+
+    def __init__(
+        self, jobs: dict[str, Job], patterns: Sequence[str], limits: Limits, report: Report
+    ) -> None:
+        self._jobs, self._patterns, self._limits, self._report = jobs, patterns, limits, report
+        self._broken_files: dict[str, Outcome] = {}
+        self._phases: list[Any] = []
+        self.finished = False
+
+    def pytest_collectreport(self, report: Any) -> None:
+        if report.failed:
+            self._broken_files[report.nodeid] = _failed(report.longreprtext)
+        elif report.skipped:
+            self._broken_files[report.nodeid] = Outcome(Status.SKIPPED, report.longrepr[2])
+
+    def pytest_runtest_logreport(self, report: Any) -> None:
+        self._phases.append(report)
+
+    def pytest_runtestloop(self, session: Any) -> bool:
+        signal.setitimer(signal.ITIMER_REAL, 0)
+        for item in session.items:
+            parameters = item.callspec.params if hasattr(item, "callspec") else {}
+            if str(parameters.get("target")).startswith("cuda"):
+                self._jobs[item.nodeid] = functools.partial(self._run, item)
+        jobs = {
+            name: job
+            for name, job in self._jobs.items()
+            if any(pattern in name for pattern in self._patterns)
+        }
+        record = functools.partial(self._report.record, "tests")
+        self._report.plan("tests", [*self._broken_files, *jobs] or ["selection"])
+        for name, outcome in self._broken_files.items():
+            record(name, outcome)
+        if not jobs:
+            record("selection", _failed("no GPU test was selected"))
+        run_jobs(jobs, self._limits, record)
+        self.finished = True
+        return True
+
+    def _run(self, item: Any) -> Outcome:
+        programs = set()
+
+        def note_programs(event: str, arguments: tuple[Any, ...]) -> None:
+            if event == "subprocess.Popen":
+                programs.add(Path(arguments[0]).name)
+
+        sys.addaudithook(note_programs)
+        item.ihook.pytest_runtest_protocol(item=item, nextitem=None)
+        for phase in self._phases:
+            if phase.failed:
+                return _failed(phase.longreprtext)
+            if phase.skipped:
+                expected_to_fail = hasattr(phase, "wasxfail")
+                reason = "expected to fail" if expected_to_fail else phase.longrepr[2]
+                return Outcome(Status.SKIPPED, reason)
+        if not any(phase.when == "call" for phase in self._phases):
+            return Outcome(Status.NOT_RUN, "pytest never called it")
+        return passed("it uses the emulator, not the GPU" if "moe-emulate" in programs else "")
+
+
+def run_tests(root: Path, patterns: Sequence[str], limits: Limits, report: Report) -> None:
+    """Runs the tests that have one of `patterns` in their name."""
+    os.environ.update(ENVIRONMENT, MOE_BIN=str(root / "bin"))
+    plugin = _Plugin(_list_runtime_tests(root, report.emulated), patterns, limits, report)
+    # Collection happens in this process, so it takes a timer to hold it to the deadline.
+    signal.signal(signal.SIGALRM, signal.default_int_handler)
+    signal.setitimer(signal.ITIMER_REAL, max(limits.seconds_left, 1e-3))
+    options = ["--capture=no", "--tb=short", "-p", "no:cacheprovider", f"--rootdir={root}"]
+    with contextlib.redirect_stdout(io.StringIO()) as log:
+        status = pytest.main([*options, str(root / "test" / "Integration")], [plugin])
+    signal.setitimer(signal.ITIMER_REAL, 0)
+    if plugin.finished:
+        return
+    if limits.seconds_left <= 0:
+        report.record("tests", "tests", Outcome(Status.NOT_RUN, OUT_OF_TIME))
+    elif status == pytest.ExitCode.INTERRUPTED:
+        raise KeyboardInterrupt
+    else:
+        report.record("tests", "tests", _failed(f"{log.getvalue()}pytest ended with {status!r}"))

@@ -1,0 +1,24 @@
+// One binary for all tools, which share its LLVM. Its name says which to be.
+
+#include "llvm/ADT/StringSwitch.h"
+#include "llvm/Support/Path.h"
+#include "llvm/Support/WithColor.h"
+
+namespace moe {
+int compileMain(int argc, char **argv);
+int importMain(int argc, char **argv);
+int runMain(int argc, char **argv);
+} // namespace moe
+
+int main(int argc, char **argv) {
+  llvm::StringRef name = llvm::sys::path::filename(argv[0]);
+  if (auto *tool = llvm::StringSwitch<int (*)(int, char **)>(name)
+                       .Case("moe-compile", moe::compileMain)
+                       .Case("moe-import", moe::importMain)
+                       .Case("moe-run", moe::runMain)
+                       .Default(nullptr))
+    return tool(argc, argv);
+  llvm::WithColor::error(llvm::errs(), name)
+      << "run this through a link named moe-compile, moe-import or moe-run\n";
+  return 1;
+}
