@@ -3,10 +3,12 @@
 import contextlib
 import functools
 import io
+import itertools
 import os
 import signal
 import subprocess
 import sys
+from collections import defaultdict
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
@@ -54,6 +56,16 @@ def _list_runtime_tests(root: Path, emulated: bool) -> dict[str, Job]:
     return {name: functools.partial(_run_runtime_test, root, name, emulated) for name in names}
 
 
+def _gpu_items(items: Sequence[Any]) -> list[Any]:
+    """The test functions take turns, so that a run that is cut short has tried each of them."""
+    by_function = defaultdict(list)
+    for item in items:
+        parameters = item.callspec.params if hasattr(item, "callspec") else {}
+        if str(parameters.get("target")).startswith("cuda"):
+            by_function[item.function].append(item)
+    return [item for turn in itertools.zip_longest(*by_function.values()) for item in turn if item]
+
+
 class _Plugin:
     """Takes over pytest's loop, to run each collected test as a job."""
 
@@ -61,33 +73,31 @@ class _Plugin:
         self, jobs: dict[str, Job], patterns: Sequence[str], limits: Limits, report: Report
     ) -> None:
         self._jobs, self._patterns, self._limits, self._report = jobs, patterns, limits, report
-        self._broken_files: dict[str, Outcome] = {}
+        self._uncollected: dict[str, Outcome] = {}
         self._phases: list[Any] = []
         self.finished = False
 
     def pytest_collectreport(self, report: Any) -> None:
         if report.failed:
-            self._broken_files[report.nodeid] = _failed(report.longreprtext)
+            self._uncollected[report.nodeid] = _failed(report.longreprtext)
         elif report.skipped:
-            self._broken_files[report.nodeid] = Outcome(Status.SKIPPED, report.longrepr[2])
+            self._uncollected[report.nodeid] = Outcome(Status.SKIPPED, report.longrepr[2])
 
     def pytest_runtest_logreport(self, report: Any) -> None:
         self._phases.append(report)
 
     def pytest_runtestloop(self, session: Any) -> bool:
         signal.setitimer(signal.ITIMER_REAL, 0)
-        for item in session.items:
-            parameters = item.callspec.params if hasattr(item, "callspec") else {}
-            if str(parameters.get("target")).startswith("cuda"):
-                self._jobs[item.nodeid] = functools.partial(self._run, item)
+        for item in _gpu_items(session.items):
+            self._jobs[item.nodeid] = functools.partial(self._run, item)
         jobs = {
             name: job
             for name, job in self._jobs.items()
             if any(pattern in name for pattern in self._patterns)
         }
         record = functools.partial(self._report.record, "tests")
-        self._report.plan("tests", [*self._broken_files, *jobs] or ["selection"])
-        for name, outcome in self._broken_files.items():
+        self._report.plan("tests", [*self._uncollected, *jobs] or ["selection"])
+        for name, outcome in self._uncollected.items():
             record(name, outcome)
         if not jobs:
             record("selection", _failed("no GPU test was selected"))
