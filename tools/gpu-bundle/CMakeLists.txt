@@ -2,7 +2,7 @@
 # and pack.sh installs this folder. The default build does neither.
 
 add_executable(moe-tools moe-tools.cpp StandIns.cpp)
-target_link_libraries(moe-tools PRIVATE moe-compile-main moe-import-main moe-run-main)
+target_link_libraries(moe-tools PRIVATE moe-compile-main moe-import-main moe-opt-main moe-run-main)
 set_target_properties(moe-tools PROPERTIES MOE_STATIC_UPSTREAM ON)
 
 # Distributions make their MLIR and lld archives depend on the shared LLVM. So

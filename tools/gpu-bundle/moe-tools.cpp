@@ -7,6 +7,7 @@
 namespace moe {
 int compileMain(int argc, char **argv);
 int importMain(int argc, char **argv);
+int optMain(int argc, char **argv);
 int runMain(int argc, char **argv);
 } // namespace moe
 
@@ -15,10 +16,11 @@ int main(int argc, char **argv) {
   if (auto *tool = llvm::StringSwitch<int (*)(int, char **)>(name)
                        .Case("moe-compile", moe::compileMain)
                        .Case("moe-import", moe::importMain)
+                       .Case("moe-opt", moe::optMain)
                        .Case("moe-run", moe::runMain)
                        .Default(nullptr))
     return tool(argc, argv);
   llvm::WithColor::error(llvm::errs(), name)
-      << "run this through a link named moe-compile, moe-import or moe-run\n";
+      << "run this through a link with the name of a tool, such as moe-run\n";
   return 1;
 }

@@ -1,16 +1,16 @@
 #!/usr/bin/env bash
-# Packs BUILD/moe-gpu-bundle.tar.gz from built programs, from the project's root.
+# Packs BUILD/moe-gpu-bundle.tar.xz from built programs, from the project's root.
 # Usage: pack.sh BUILD PYTHON HOST_PYTHON_VERSION
 set -euo pipefail
 
 build=$1 python=$2 host_python=$3
 limit=40000000
 name=moe-gpu-bundle
-stage=$build/$name archive=$build/$name.tar.gz
+stage=$build/$name archive=$build/$name.tar.xz
 
 rm -rf "$stage" "$archive"
 cmake --install "$build/tools/gpu-bundle" --prefix "$stage" --strip >/dev/null
-for tool in moe-compile moe-import moe-run; do
+for tool in moe-compile moe-import moe-opt moe-run; do
   ln -s moe-tools "$stage/bin/$tool"
 done
 cp -r --parents pyproject.toml test/conftest.py test/Integration "$stage"
@@ -30,8 +30,8 @@ carry pytest
 carry ml_dtypes --no-deps
 
 trap 'rm -f "$archive.partial"' EXIT
-tar --create --gzip --file "$archive.partial" --directory "$build" --exclude __pycache__ \
-  --owner 0 --group 0 $name
+tar --create --directory "$build" --exclude __pycache__ --owner 0 --group 0 $name |
+  xz -2 --threads 0 >"$archive.partial"
 size=$(stat --format %s "$archive.partial")
 if [ "$size" -ge $limit ]; then
   echo "error: the archive has $size bytes, but must stay under $limit" >&2

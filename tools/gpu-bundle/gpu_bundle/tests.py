@@ -23,6 +23,7 @@ from gpu_bundle.report import Outcome, Report, Status, passed
 DETAIL_CHARACTERS = 4000
 ENVIRONMENT = {
     "MOE_REAL_GPU": "1",
+    "HF_HUB_DISABLE_PROGRESS_BARS": "1",
     "PYTEST_DISABLE_PLUGIN_AUTOLOAD": "1",
     # Lets an import ask whether there is a GPU without starting CUDA before the forks.
     "PYTORCH_NVML_BASED_CUDA_CHECK": "1",
