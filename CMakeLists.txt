@@ -37,6 +37,7 @@ if(MOE_SANITIZERS)
 endif()
 
 include(cmake/MoECompiler.cmake)
+include(cmake/MoEStaticUpstream.cmake)
 
 add_subdirectory(include/moe)
 add_subdirectory(lib)

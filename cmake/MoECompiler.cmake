@@ -72,5 +72,11 @@ namespace moe { int @entry@(int, char **); }
 int main(int argc, char **argv) { return moe::@entry@(argc, argv); }
 ]] @ONLY)
   add_executable(${name} ${CMAKE_CURRENT_BINARY_DIR}/${name}-main.cpp)
-  target_link_libraries(${name} PRIVATE ${name}-main MoEUpstream)
+  target_link_libraries(${name} PRIVATE ${name}-main)
+  # moe-opt holds all of MLIR, and plugins expect it to share theirs.
+  if(MOE_STATIC_TOOLS AND NOT name STREQUAL moe-opt)
+    moe_link_static_upstream(${name})
+  else()
+    target_link_libraries(${name} PRIVATE MoEUpstream)
+  endif()
 endfunction()

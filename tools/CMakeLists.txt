@@ -1,3 +1,6 @@
+add_library(MoEStandIns OBJECT StaticStandIns.cpp)
+target_link_libraries(MoEStandIns PRIVATE MoEHeaders)
+
 add_subdirectory(bench)
 add_subdirectory(moe-opt)
 if(MOE_BUILD_TESTS)

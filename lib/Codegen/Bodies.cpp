@@ -1,6 +1,7 @@
 // Vectorises scalar bodies. A value that all lanes share stays a scalar.
 
 #include "Bodies.h"
+#include "moe/Transforms/Lanes.h"
 
 #include "mlir/Dialect/SCF/IR/SCF.h"
 #include "mlir/Dialect/Tensor/IR/Tensor.h"
@@ -22,47 +23,6 @@ Val Position::load(const TensorRef &tensor, AffineMap map) const {
   for (auto [axis, expr] : llvm::enumerate(map.getResults()))
     laneAxes |= unsigned(expr.isFunctionOfDim(laneLoop)) << axis;
   return tensor.load(apply(map), laneAxes, lanes);
-}
-
-static bool isLoopIndex(Value value, unsigned loop) {
-  auto index = value.getDefiningOp<linalg::IndexOp>();
-  return index && index.getDim() == loop;
-}
-
-bool moe::canVectorize(linalg::GenericOp op, unsigned loop) {
-  llvm::DenseSet<Value> varying;
-  for (OpOperand &operand : op->getOpOperands())
-    if (op.isDpsInit(&operand) ||
-        op.getMatchingIndexingMap(&operand).isFunctionOfDim(loop))
-      varying.insert(op.getMatchingBlockArgument(&operand));
-  auto varies = [&](Value value) {
-    return varying.contains(value) || isLoopIndex(value, loop);
-  };
-  auto visit = [&](Operation *inner) {
-    if (inner->getNumRegions() || llvm::any_of(inner->getOperands(), varies))
-      varying.insert_range(inner->getResults());
-    bool possible =
-        TypeSwitch<Operation *, bool>(inner)
-            .Case([&](scf::IfOp branch) {
-              return !varies(branch.getCondition());
-            })
-            .Case([&](scf::ForOp inner) {
-              varying.insert_range(inner.getRegionIterArgs());
-              return llvm::none_of(inner->getOperands().take_front(3), varies);
-            })
-            .Case([&](tensor::ExtractOp extract) {
-              return llvm::none_of(extract.getIndices(), [&](Value index) {
-                return varying.contains(index);
-              });
-            })
-            .Default([&](Operation *) {
-              return inner->hasTrait<OpTrait::Vectorizable>() ||
-                     inner->hasTrait<OpTrait::IsTerminator>() ||
-                     llvm::none_of(inner->getOperands(), varies);
-            });
-    return possible ? WalkResult::advance() : WalkResult::interrupt();
-  };
-  return !op.getBody()->walk<WalkOrder::PreOrder>(visit).wasInterrupted();
 }
 
 Vals moe::emitElementwise(KernelBuilder &kb, Operation *op,
@@ -119,7 +79,9 @@ private:
 
   Vals emit(Operation *op) {
     return TypeSwitch<Operation *, Vals>(op)
-        .Case<linalg::IndexOp, tensor::DimOp, tensor::ExtractOp, CheckIndexOp>(
+        .Case<linalg::IndexOp, PositionOp>(
+            [&](auto index) { return Vals{emitIndex(index.getDim())}; })
+        .Case<tensor::DimOp, tensor::ExtractOp, CheckIndexOp>(
             [&](auto typed) { return Vals{emitValue(typed)}; })
         .Case([&](scf::IfOp branch) { return emitBranch(branch); })
         .Case([&](scf::ForOp loop) { return emitLoop(loop); })
@@ -128,9 +90,9 @@ private:
         });
   }
 
-  Val emitValue(linalg::IndexOp op) {
-    return kb.sequence(toIndex(position.indices[op.getDim()]),
-                       op.getDim() == position.laneLoop ? position.lanes : 1);
+  Val emitIndex(uint64_t loop) {
+    return kb.sequence(toIndex(position.indices[loop]),
+                       loop == position.laneLoop ? position.lanes : 1);
   }
 
   Val emitValue(tensor::DimOp op) {

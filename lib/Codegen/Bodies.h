@@ -21,10 +21,6 @@ struct Position {
   Vals apply(mlir::AffineMap map) const;
 };
 
-/// Whether the body of `op` can be emitted with lanes along `loop`. It cannot
-/// if lanes would take different branches or look up unrelated elements.
-bool canVectorize(mlir::linalg::GenericOp op, unsigned loop);
-
 /// Emits `body` and returns what it yields, with all of the position's lanes.
 Vals emitBody(Kernel &kernel, mlir::Block &body, llvm::ArrayRef<Val> arguments,
               const Position &position);

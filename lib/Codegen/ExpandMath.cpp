@@ -94,10 +94,7 @@ namespace {
 struct ExpandMathPass : moe::impl::ExpandMathPassBase<ExpandMathPass> {
   using ExpandMathPassBase::ExpandMathPassBase;
 
-  LogicalResult expand(ModuleOp module) {
-    llvm::Expected<Target> machine = Target::parse(target);
-    if (!machine)
-      return emitError(module.getLoc(), toString(machine.takeError()));
+  LogicalResult expand(LLVM::LLVMFuncOp function, bool onCuda) {
     RewritePatternSet patterns(&getContext());
     populateMathAlgebraicSimplificationPatterns(patterns);
     patterns.add(expandPower, /*benefit=*/0);
@@ -107,15 +104,15 @@ struct ExpandMathPass : moe::impl::ExpandMathPassBase<ExpandMathPass> {
     populateMathPolynomialApproximationPatterns(
         patterns, [](StringRef name) { return name != "math.rsqrt"; });
     arith::populateCeilFloorDivExpandOpsPatterns(patterns);
-    if (!machine->isCuda())
+    if (!onCuda)
       arith::populateExpandBFloat16Patterns(patterns);
     if (failed(applyPatternsGreedily(
-            module, std::move(patterns),
+            function, std::move(patterns),
             GreedyRewriteConfig().setRegionSimplificationLevel(
                 GreedySimplifyRegionLevel::Disabled))))
       return failure();
 
-    WalkResult checked = module.walk([](Operation *op) -> WalkResult {
+    WalkResult checked = function.walk([](Operation *op) -> WalkResult {
       if (isNative(op))
         return success();
       return emitError(op->getLoc(), "cannot compile '")
@@ -124,16 +121,24 @@ struct ExpandMathPass : moe::impl::ExpandMathPassBase<ExpandMathPass> {
     });
     if (checked.wasInterrupted())
       return failure();
-    if (machine->isCuda())
+    if (onCuda)
       return success();
     SmallVector<Operation *> ops;
-    module.walk([&](Operation *op) { ops.push_back(op); });
+    function.walk([&](Operation *op) { ops.push_back(op); });
     llvm::for_each(ops, holdBf16AsBits);
     return success();
   }
 
   void runOnOperation() override {
-    if (failed(expand(getOperation())))
+    llvm::Expected<Target> machine = Target::parse(target);
+    if (!machine) {
+      emitError(getOperation().getLoc(), toString(machine.takeError()));
+      return signalPassFailure();
+    }
+    WalkResult result = getOperation().walk([&](LLVM::LLVMFuncOp function) {
+      return WalkResult(expand(function, machine->isCuda()));
+    });
+    if (result.wasInterrupted())
       signalPassFailure();
   }
 };

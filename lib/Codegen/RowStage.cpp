@@ -2,6 +2,7 @@
 
 #include "RowStage.h"
 #include "Bodies.h"
+#include "moe/Transforms/Lanes.h"
 #include "moe/Transforms/Passes.h"
 
 #include <numeric>
@@ -65,13 +66,15 @@ public:
         resultMap(op.getIndexingMapsArray().back()),
         sizes(op.getStaticLoopRanges()) {
     op.getReductionDims(reductions);
-    for (unsigned axis = 1; axis < resultMap.getNumResults(); ++axis)
-      columns.push_back(resultMap.getDimPosition(axis));
+    for (auto [axis, expr] : llvm::enumerate(resultMap.getResults()))
+      if (auto loop = dyn_cast<AffineDimExpr>(expr); loop && axis > 0)
+        columns.push_back(loop.getPosition());
     position.indices.resize(op.getNumLoops());
   }
 
   void emit(Val row) {
-    if (resultMap.getNumResults() > 0)
+    if (resultMap.getNumResults() > 0 &&
+        isa<AffineDimExpr>(resultMap.getResult(0)))
       position.indices[resultMap.getDimPosition(0)] = row;
     if (Operation *combiner = findSharedReduction())
       nest(columns, {}, [&](const Vals &) { return reduceTogether(combiner); });
@@ -162,8 +165,7 @@ private:
 
   Vals spreadLastColumn() {
     unsigned loop = columns.back();
-    Chunks(team, op.getShape(op.getDpsInitOperand(0)).back(),
-           canVectorize(op, loop))
+    Chunks(team, sizes[loop], canVectorize(op, loop))
         .forEach(kb, [&](Val first, int lanes, const Vals &) {
           moveTo(loop, first, lanes);
           computeElements();

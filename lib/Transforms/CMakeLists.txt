@@ -9,6 +9,7 @@ moe_add_library(MoETransforms
   FormMatmulStages.cpp
   FormRowStages.cpp
   Generics.cpp
+  Lanes.cpp
   Normalize.cpp
   Pipeline.cpp
   PlanMemory.cpp

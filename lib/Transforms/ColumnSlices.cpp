@@ -49,7 +49,7 @@ static void replaceSlice(PatternRewriter &rewriter,
 static LogicalResult sliceProduct(tensor::ExtractSliceOp slice,
                                   PatternRewriter &rewriter) {
   auto op = slice.getSource().getDefiningOp<MatmulStageOp>();
-  if (!op || !isOnlySliced(op))
+  if (!op || !isOnlySliced(op) || !op.getOps<PositionOp>().empty())
     return rewriter.notifyMatchFailure(slice, "not of a sliced product");
   StageOperands operands(op);
   unsigned rank = op.getWeightsType().getRank();

@@ -21,8 +21,8 @@ static bool staysInItsRow(OpOperand &use) {
   ArrayRef<AffineExpr> axes = op.getMatchingIndexingMap(&use).getResults();
   return llvm::all_of(op.getDpsInitsMutable(), [&](OpOperand &init) {
     AffineMap map = op.getMatchingIndexingMap(&init);
-    return !axes.empty() && map.getNumResults() > 0 &&
-           map.getResult(0) == axes.front();
+    return !axes.empty() && isa<AffineDimExpr>(axes.front()) &&
+           map.getNumResults() > 0 && map.getResult(0) == axes.front();
   });
 }
 
@@ -51,14 +51,28 @@ static bool showsDeadRows(ExpertMatmulOp op) {
   return false;
 }
 
+/// As in the stage, a count that does not fit is an empty group.
+static Value countLiveRows(GenericBuilder &b, ExpertMatmulOp op) {
+  return b.map({}, b.getI32Type(), {}, [&](ValueRange) {
+    Value rows = b.toI32(b.createOrFold<tensor::DimOp>(op.getRows(), 0));
+    Value none = b.i32(0);
+    Value experts = b.index(op.getCounts().getType().getDimSize(0));
+    return b.loop(experts, none, [&](Value expert, ValueRange live) {
+      Value count = b.at(op.getCounts(), expert);
+      Value overruns = b.less(b.subtract(rows, live[0]), count);
+      count = b.select(b.less(count, none), none, count);
+      return GenericBuilder::Values{
+          b.add(live[0], b.select(overruns, none, count))};
+    })[0];
+  });
+}
+
 void moe::maskDeadRows(ExpertMatmulOp op) {
   if (!showsDeadRows(op))
     return;
   auto uses = llvm::to_vector(llvm::make_pointer_range(op->getUses()));
   GenericBuilder b(op.getLoc(), op->getNextNode());
-  Value live = b.reduce({}, arith::AtomicRMWKind::addi, b.getI32IntegerAttr(0),
-                        GenericInput(op.getCounts()),
-                        [](ValueRange in) { return in[0]; });
+  Value live = countLiveRows(b, op);
   Type element = op.getType().getElementType();
   Value masked =
       b.map(b.sizes(op), element, {op.getResult(), live}, [&](ValueRange in) {

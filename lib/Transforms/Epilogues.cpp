@@ -1,6 +1,9 @@
 // Makes an elementwise op the epilogue of the products that it reads.
 
 #include "MatmulStages.h"
+#include "moe/Transforms/Lanes.h"
+
+#include "mlir/Transforms/RegionUtils.h"
 
 using namespace mlir;
 using namespace moe;
@@ -10,6 +13,9 @@ static MatmulStageOp getFusableStage(linalg::GenericOp op, OpOperand *input) {
   auto stage = input->get().getDefiningOp<MatmulStageOp>();
   if (!stage || stage->getBlock() != op->getBlock() ||
       stage.getType().getShape() != op.getShape(op.getDpsInitOperand(0)))
+    return nullptr;
+  // An op that knows its row may be the mask that writes the dead ones.
+  if (stage.getCounts() && !hasPlainBody(op))
     return nullptr;
   for (OpOperand &use : stage->getUses())
     if (use.getOwner() != op || !op.isDpsInput(&use) ||
@@ -44,6 +50,20 @@ static SmallVector<MatmulStageOp> chooseStages(linalg::GenericOp op) {
   })};
 }
 
+/// Whether the body's lookups and loops can run on a vector of columns.
+static bool hasRowWiseBody(linalg::GenericOp op) {
+  SetVector<Value> captured;
+  getUsedValuesDefinedAbove(op.getRegion(), captured);
+  WalkResult nested = op.walk([&](linalg::IndexOp index) {
+    return WalkResult(success(index->getParentOp() == op));
+  });
+  return !nested.wasInterrupted() && canVectorize(op, 1) &&
+         llvm::all_of(captured, [](Value value) {
+           return isa<TensorType>(value.getType()) ||
+                  matchPattern(value, m_Constant());
+         });
+}
+
 static bool canBeEpilogue(linalg::GenericOp op) {
   auto isIndexable = [&](OpOperand &operand) {
     return isa<RankedTensorType>(operand.get().getType()) &&
@@ -51,7 +71,7 @@ static bool canBeEpilogue(linalg::GenericOp op) {
                /*allowZeroInResults=*/true);
   };
   return op.getNumResults() == 1 && op.getNumLoops() == 2 &&
-         op.isAllParallelLoops() && hasPlainBody(op) &&
+         op.isAllParallelLoops() && hasRowWiseBody(op) &&
          isa<Float32Type, BFloat16Type, Float16Type>(
              getElementTypeOrSelf(op.getType(0))) &&
          op.getIndexingMapsArray().back().isIdentity() &&
@@ -61,7 +81,7 @@ static bool canBeEpilogue(linalg::GenericOp op) {
 static LogicalResult fuseEpilogue(linalg::GenericOp op,
                                   PatternRewriter &rewriter) {
   if (!canBeEpilogue(op))
-    return rewriter.notifyMatchFailure(op, "not plain elementwise arithmetic");
+    return rewriter.notifyMatchFailure(op, "not elementwise on a matrix");
   SmallVector<MatmulStageOp> stages = chooseStages(op);
   if (stages.empty())
     return rewriter.notifyMatchFailure(op, "not a product's only reader");

@@ -57,8 +57,13 @@ AffineMap moe::getStageMap(MLIRContext *context, ArrayRef<unsigned> axes) {
 Value moe::inlineBody(OpBuilder &builder, Block &block, ValueRange arguments) {
   IRMapping mapping;
   mapping.map(block.getArguments(), arguments);
-  for (Operation &op : block.without_terminator())
-    builder.clone(op, mapping);
+  for (Operation &op : block.without_terminator()) {
+    if (auto index = dyn_cast<linalg::IndexOp>(op))
+      mapping.map(index.getResult(),
+                  PositionOp::create(builder, op.getLoc(), index.getDim()));
+    else
+      builder.clone(op, mapping);
+  }
   return mapping.lookupOrDefault(block.back().getOperand(0));
 }
 

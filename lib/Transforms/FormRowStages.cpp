@@ -2,6 +2,7 @@
 
 #include "RowOps.h"
 #include "moe/Transforms/Extent.h"
+#include "moe/Transforms/Lanes.h"
 #include "moe/Transforms/Passes.h"
 #include "moe/Transforms/Views.h"
 
@@ -28,16 +29,14 @@ static bool readsOwnRow(Operation *op, OpOperand &use) {
   if (!generic || cast<ShapedType>(use.get().getType()).getRank() == 0)
     return true;
   AffineMap result = generic.getIndexingMapsArray().back();
-  if (result.getNumResults() == 0)
+  if (result.getNumResults() == 0 || !isa<AffineDimExpr>(result.getResult(0)))
     return false;
   if (use.getOwner() == op)
     return generic.getMatchingIndexingMap(&use).getResult(0) ==
            result.getResult(0);
   auto extract = dyn_cast<tensor::ExtractOp>(use.getOwner());
-  auto index = extract
-                   ? extract.getIndices()[0].getDefiningOp<linalg::IndexOp>()
-                   : nullptr;
-  return index && index.getDim() == result.getDimPosition(0);
+  return extract &&
+         isLoopIndex(extract.getIndices()[0], result.getDimPosition(0));
 }
 
 namespace {

@@ -33,7 +33,7 @@ struct StageOperands {
 mlir::AffineMap getStageMap(mlir::MLIRContext *context,
                             llvm::ArrayRef<unsigned> axes);
 
-/// Copies the ops of `block` to the builder's place, and returns what it
+/// Copies the ops of `block` into an epilogue, and returns what it
 /// yields.
 mlir::Value inlineBody(mlir::OpBuilder &builder, mlir::Block &block,
                        mlir::ValueRange arguments);

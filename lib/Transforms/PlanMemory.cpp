@@ -26,23 +26,6 @@ static Operation *findLastReader(Value value) {
   return last;
 }
 
-/// The result of a stage that may overwrite `value`, as it is the only reader
-/// and reads each element just before it writes that element.
-static Value findOverwriter(Value value) {
-  if (!value.hasOneUse())
-    return nullptr;
-  OpOperand &use = *value.use_begin();
-  auto generic = dyn_cast<linalg::GenericOp>(use.getOwner());
-  auto stage = generic ? dyn_cast<RowStageOp>(generic->getParentOp()) : nullptr;
-  if (!stage || stage.getNumResults() != 1 ||
-      stage.getType(0) != value.getType() ||
-      stage.getBody()->back().getOperand(0).getDefiningOp() != generic ||
-      !generic.getMatchingIndexingMap(&use).isIdentity() ||
-      !generic.getIndexingMapsArray().back().isIdentity())
-    return nullptr;
-  return stage.getResult(0);
-}
-
 namespace {
 class Planner {
 public:
@@ -51,10 +34,6 @@ public:
 
   int64_t place(Value value) {
     if (auto *result = llvm::find(results, value); result != results.end())
-      return result - results.begin();
-    // A shared expert's output is summed in place, in the caller's memory.
-    if (auto *result = llvm::find(results, findOverwriter(value));
-        result != results.end() && lent.insert(*result).second)
       return result - results.begin();
 
     Extent rows = *getRows(value);
@@ -88,7 +67,6 @@ private:
   }
 
   SmallVector<Value> results;
-  llvm::SmallPtrSet<Value, 4> lent;
   SmallVector<Buffer> buffers;
 };
 

@@ -2,6 +2,7 @@
 
 #include "RowOps.h"
 #include "moe/Transforms/Extent.h"
+#include "moe/Transforms/Lanes.h"
 #include "moe/Transforms/Passes.h"
 #include "moe/Transforms/Views.h"
 
@@ -140,8 +141,8 @@ static LogicalResult checkBody(Operation *owner) {
            matchPattern(value, m_Constant());
   };
   WalkResult result = owner->getRegion(0).walk([&](Operation *op) {
-    bool isControl = isa<linalg::IndexOp, scf::IfOp, scf::ForOp>(op) &&
-                     isa<linalg::GenericOp>(owner);
+    bool isControl =
+        isa<linalg::IndexOp, PositionOp, scf::IfOp, scf::ForOp>(op);
     auto dim = dyn_cast<tensor::DimOp>(op);
     if ((isScalarOp(op) || isControl ||
          op->hasTrait<OpTrait::IsTerminator>()) &&
@@ -165,12 +166,21 @@ static LogicalResult checkGeneric(linalg::GenericOp op) {
   op.getParallelDims(parallel);
   if (op.getNumResults() == 0)
     return op.emitOpError("cannot be compiled without tensor results");
-  for (AffineMap map : ArrayRef(maps).take_back(op.getNumResults()))
-    if (map != maps.back() || map.getNumResults() != parallel.size() ||
-        !llvm::all_of(parallel,
-                      [&](unsigned dim) { return map.isFunctionOfDim(dim); }))
-      return op.emitOpError("cannot be compiled unless all its results have "
-                            "one indexing map, of just the parallel loops");
+  auto isWrittenOnce = [&](OpOperand &init) {
+    AffineMap map = op.getMatchingIndexingMap(&init);
+    size_t loops = 0;
+    for (auto [expr, size] :
+         llvm::zip_equal(map.getResults(), op.getShape(&init))) {
+      auto loop = dyn_cast<AffineDimExpr>(expr);
+      if (loop ? !llvm::is_contained(parallel, loop.getPosition()) : size != 1)
+        return false;
+      loops += bool(loop);
+    }
+    return map == maps.back() && loops == parallel.size();
+  };
+  if (!llvm::all_of(op.getDpsInitsMutable(), isWrittenOnce))
+    return op.emitOpError("cannot be compiled unless all its results have "
+                          "one indexing map, of just the parallel loops");
   return checkBody(op);
 }
 
@@ -193,6 +203,8 @@ static LogicalResult checkOp(Operation *op) {
     if (!route || route.getCounts() != matmul.getCounts())
       return op->emitOpError("needs 'groups' and 'gather' from one moe.route");
   }
+  if (matmul && !canVectorize(matmul))
+    return op->emitOpError("needs an epilogue that treats all columns alike");
   return matmul ? checkBody(op) : success();
 }
 

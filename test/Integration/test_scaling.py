@@ -102,4 +102,6 @@ def test_workspace_is_little_more_than_the_experts_activations(moe_run, layer):
     element = c_api.to_numpy(module.arguments["x"].dtype).itemsize
     for tokens in (1, 16, 512, 2048, 65536):
         activations = math.prod([tokens, layer.k, layer.hidden + layer.width, element])
-        assert find_workspace_bytes(module, tokens, threads=8) <= 1.25 * activations + 32e6, tokens
+        for threads in (2, 8, 64):
+            used = find_workspace_bytes(module, tokens, threads)
+            assert used <= 1.25 * activations + 32e6, (tokens, threads)

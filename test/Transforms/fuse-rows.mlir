@@ -76,3 +76,27 @@ func.func @a_selection_keeps_its_roundings(%x: !x, %w: tensor<16x12xbf16>) -> !i
 func.func @each_result_is_written_by_a_stage(%x: !x) -> (!x, !x) {
   return %x, %x : !x, !x
 }
+
+// The shared expert's output never reaches memory.
+// CHECK-LABEL: func @the_combine_ends_a_shared_experts_product(
+// CHECK:         %[[ROWS:.+]] = moe.matmul_stage {{.*}} groups(
+// CHECK:         %[[Y:.+]] = moe.matmul_stage
+// CHECK-NEXT:    ^bb0(%[[SHARED:.+]]: f32):
+// CHECK:           %[[COLUMN:.+]] = moe.position 1
+// CHECK:           %[[ROUTED:.+]] = scf.for
+// CHECK:             tensor.extract %[[ROWS]][%{{.+}}, %[[COLUMN]]]
+// CHECK:           arith.addf %[[ROUTED]], %[[SHARED]]
+// CHECK:         return %[[Y]]
+func.func @the_combine_ends_a_shared_experts_product(
+    %x: !x, %ids: !ids, %w: tensor<4x16x16xbf16>, %dense: tensor<16x16xbf16>) -> !x {
+  %c0 = arith.constant 0 : index
+  %zero = arith.constant 0.0 : bf16
+  %n = tensor.dim %x, %c0 : !x
+  %zeros = tensor.splat %zero[%n] : !x
+  %shared = linalg.matmul ins(%x, %dense : !x, tensor<16x16xbf16>) outs(%zeros : !x) -> !x
+  %rows, %counts, %slots = moe.dispatch %x by %ids experts 4 : !x, !ids
+  %h = moe.expert_matmul %rows, %w groups %counts : !x, tensor<4x16x16xbf16>
+  %routed = moe.combine %h at %slots : !x, !ids
+  %y = arith.addf %routed, %shared : !x
+  return %y : !x
+}

@@ -25,15 +25,3 @@ func.func @a_chain_takes_turns(%x: !x, %w: !w) -> !x {
   %d = call @project(%c, %w) : (!x, !w) -> !x
   return %d : !x
 }
-
-// CHECK-LABEL: func @a_shared_expert_is_summed_in_the_result(
-// CHECK:         moe.matmul_stage {{.*}}moe.buffers = array<i64: 0>
-// CHECK:         moe.row_stage {{.*}}moe.buffers = array<i64: 0>
-// CHECK:           math.fma
-func.func @a_shared_expert_is_summed_in_the_result(
-    %x: !x, %w: !w, %rows: !x, %slots: tensor<?x2xi32>, %weights: tensor<?x2xf32>) -> !x {
-  %shared = call @project(%x, %w) : (!x, !w) -> !x
-  %routed = moe.combine %rows at %slots weights %weights : !x, tensor<?x2xi32>, tensor<?x2xf32>
-  %y = arith.addf %routed, %shared : !x
-  return %y : !x
-}

@@ -1,33 +1,11 @@
 # The programs of `make gpu-bundle`: the target gpu-bundle-programs builds them,
 # and pack.sh installs this folder. The default build does neither.
 
-add_executable(moe-tools moe-tools.cpp StandIns.cpp)
+add_executable(moe-tools moe-tools.cpp)
 target_link_libraries(moe-tools PRIVATE moe-compile-main moe-import-main moe-opt-main moe-run-main)
-set_target_properties(moe-tools PROPERTIES MOE_STATIC_UPSTREAM ON)
-
-# Distributions make their MLIR and lld archives depend on the shared LLVM. So
-# moe-tools drops those dependencies, and the linker picks from every archive.
-foreach(library lldCommon lldELF)
-  get_target_property(needs ${library} INTERFACE_LINK_LIBRARIES)
-  list(TRANSFORM needs REPLACE ".+" "$<$<NOT:$<BOOL:$<TARGET_PROPERTY:MOE_STATIC_UPSTREAM>>>:\\0>")
-  set_target_properties(${library} PROPERTIES INTERFACE_LINK_LIBRARIES "${needs}")
-endforeach()
-file(GLOB archives ${LLVM_LIBRARY_DIR}/libMLIR*.a ${LLVM_LIBRARY_DIR}/libLLVM*.a)
-target_link_libraries(moe-tools PRIVATE
-  -Wl,--start-group $<TARGET_FILE:lldELF> $<TARGET_FILE:lldCommon> ${archives} -Wl,--end-group
-  -l:libz.a -l:libzstd.a)
+moe_link_static_upstream(moe-tools)
 # The runtime uses the host's libstdc++, and must not bind to the copy in here.
-target_link_options(moe-tools PRIVATE
-  -static-libstdc++ LINKER:--exclude-libs=ALL,--gc-sections,--strip-all)
-
-# lld initialises every back end that LLVM was built with.
-set(unused_back_ends ${LLVM_TARGETS_TO_BUILD})
-list(REMOVE_ITEM unused_back_ends AArch64 NVPTX X86)
-foreach(part TargetInfo Target TargetMC AsmPrinter AsmParser)
-  list(TRANSFORM unused_back_ends REPLACE ".+"
-    "LINKER:--defsym=LLVMInitialize\\0${part}=moeSkipBackEnd" OUTPUT_VARIABLE definitions)
-  target_link_options(moe-tools PRIVATE ${definitions})
-endforeach()
+target_link_options(moe-tools PRIVATE -static-libstdc++ LINKER:--strip-all)
 
 # The runtime's CUDA tests, but looking for their module in the current folder.
 add_executable(moe-runtime-tests ${PROJECT_SOURCE_DIR}/test/Runtime/CudaTest.cpp)

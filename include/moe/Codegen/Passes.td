@@ -26,7 +26,7 @@ def GeneratePass : MoE_TargetPass<"moe-generate"> {
 def ExpandMathPass : MoE_TargetPass<"moe-expand-math"> {
   let summary = "Turns math functions and bf16 conversions into arithmetic";
   let description = [{
-    Kernels so stay vectorised and call no library. A function that has no
+    Works on `llvm.func` ops. Kernels so stay vectorised and call no library. A function that has no
     expansion is an error.
   }];
 }

@@ -66,6 +66,17 @@ def MoE_MatmulStageOp : MoE_Op<"matmul_stage", [
   }];
 }
 
+def MoE_PositionOp : MoE_Op<"position", [Pure, HasParent<"MatmulStageOp">]> {
+  let summary = "The row (0) or column (1) that an epilogue computes";
+  let description = [{
+    With it an epilogue can look up other tensors, as when a combine is added to
+    a shared expert's last product.
+  }];
+  let arguments = (ins ConfinedAttr<I64Attr, [IntNonNegative, IntMaxValue<1>]>:$dim);
+  let results = (outs Index:$result);
+  let assemblyFormat = "$dim attr-dict";
+}
+
 def MoE_RowStageOp : MoE_Op<"row_stage", [
     RecursiveMemoryEffects, SingleBlock, NoRegionArguments]> {
   let summary = "Ops that run together, one row at a time";

@@ -39,7 +39,7 @@ class MatmulTask {
 public:
   MatmulTask(Host &host, MatmulStageOp op, const MatmulPlan &plan,
              const PackedArguments &packing)
-      : schedule(host, op, plan), scratch(host, op, plan), task(host, op),
+      : schedule(host, op, plan), scratch(schedule.scratch), task(host, op),
         kb(task.kb), op(op), plan(plan), tile(plan.tile),
         memory(task.pass(host.getScratch() + scratch.firstThread) +
                task.getThread() * task.pass(scratch.threadBytes)),
@@ -138,7 +138,7 @@ private:
     kb.forEach({0, plan.units, passUnits}, [&](Val unit) {
       DepthPass pass{item.strip, next, unit, min(passUnits, plan.units - unit)};
       kb.when(needsRows, [&] { packRows(item.block, tiling, pass); });
-      weights.beginPass(pass);
+      weights.beginPass(pass, tiling.tiles);
       kb.forEach(item.strip.panels,
                  [&](Val i) { multiplyPanel(tiling, pass, i); });
     });
@@ -188,7 +188,7 @@ private:
   }
 
   MatmulSchedule schedule;
-  MatmulScratch scratch;
+  const MatmulScratch &scratch;
   Task task;
   KernelBuilder &kb;
   MatmulStageOp op;

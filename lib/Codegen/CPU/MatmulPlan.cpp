@@ -8,16 +8,11 @@ using namespace moe;
 using namespace moe::cpu;
 using llvm::divideCeilSigned;
 
-static int64_t tune(const char *name, int64_t value) {
-  const char *text = getenv(name);
-  return text ? atoll(text) : value;
-}
-
 static TileShape chooseTile(Type lhs, Type weight, const Isa &isa) {
   if (lhs.isBF16() && weight.isBF16() && isa.hasTiles)
     return {Engine::Tiles, lhs, weight, isa.lanes, 16, 2};
   // Each row takes two registers. The rest hold weights and a broadcast.
-  int rows = tune("MR", isa.registers * 3 / 8);
+  int rows = isa.registers * 3 / 8;
   if (lhs.isBF16() && weight.isBF16() && isa.hasBf16Dot)
     return {Engine::Bf16Dot, lhs, weight, isa.lanes, 1, rows};
   return {Engine::Fma, Float32Type::get(lhs.getContext()), weight, isa.lanes, 1,
@@ -38,18 +33,18 @@ MatmulPlan::MatmulPlan(MatmulStageOp op, const Isa &isa)
 
   // CPUs with AVX-512 have at least 1 MB of L2, and others half of that.
   int64_t rowUnitBytes = tile.getUnitDepth() * sizeOf(tile.lhs);
-  int64_t passBytes = tune("PASS", isa.lanes == 16 ? 2048 : 1024);
-  blockRows = tune("MC", 192);
+  int64_t passBytes = isa.lanes == 16 ? 2048 : 1024;
+  blockRows = 192;
   passUnits = divideCeilSigned(
       units, divideCeilSigned(units * rowUnitBytes, passBytes));
-  keepsRows = units * rowUnitBytes <= tune("KEEP", 12 << 10);
+  keepsRows = units * rowUnitBytes <= 12 << 10;
   // An odd number of passes spreads the tiles of one pass over the cache's
   // sets.
   rowPitchUnits = keepsRows
                       ? (divideCeilSigned(units, passUnits) | 1) * passUnits
                       : passUnits;
   maxStripPanels = 64;
-  maxStripRows = tune("NP", 8) * blockRows;
+  tallStripPanels = 8;
   repackUnits = layout == Layout::OutIn ? passUnits : 2 * maxStripPanels;
   shortRows = layout == Layout::OutIn && !op.getBatchInvariant() ? 4 : 0;
 }

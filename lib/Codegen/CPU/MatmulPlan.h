@@ -60,8 +60,8 @@ struct MatmulPlan {
   bool keepsRows;
   /// The units between packed rows.
   int64_t rowPitchUnits;
-  /// Bounds on a strip: its panels, and its panels times the block's rows.
-  int64_t maxStripPanels, maxStripRows;
+  /// The most panels in a strip, and the most if its block is the tallest.
+  int64_t maxStripPanels, tallStripPanels;
   /// The panels times units of plain weights that are repacked at once.
   int64_t repackUnits;
   /// Blocks with up to this many rows multiply plain weights along the depth,

@@ -19,6 +19,8 @@ struct RowBlock {
 struct MatmulScratch {
   MatmulScratch(Host &host, MatmulStageOp op, const MatmulPlan &plan);
 
+  /// The most rows in a block, and the most rows times panels in an item.
+  Val blockRows, stripRows;
   Val firstThread, threadBytes, totalBytes;
   /// Within a thread's memory, which starts with its packed rows.
   Val sums, repacked;
@@ -29,6 +31,7 @@ struct MatmulScratch {
 struct MatmulSchedule {
   MatmulSchedule(Host &host, MatmulStageOp op, const MatmulPlan &plan);
 
+  MatmulScratch scratch;
   Ptr blocks;
   Val stripPanels, strips, items;
 };

@@ -19,11 +19,10 @@ Val cpu::dotPairs(Val sums, Val a, Val b) {
       .front();
 }
 
-void cpu::prefetchLine(Ptr address, bool forWriting) {
-  constexpr unsigned dataCache = 1;
-  unsigned intoL2 = getenv("HINT") ? atoi(getenv("HINT")) : 2;
+void cpu::prefetchLine(Ptr address) {
+  constexpr unsigned forReading = 0, intoL2 = 2, dataCache = 1;
   LLVM::Prefetch::create(address.address.getBuilder(), address.address,
-                         forWriting, intoL2, dataCache);
+                         forReading, intoL2, dataCache);
 }
 
 static void prefetchStep(const Prefetch &prefetch, Val unit, Val step) {

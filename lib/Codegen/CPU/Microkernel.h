@@ -38,7 +38,7 @@ void withEngine(KernelBuilder &kb, const TileShape &shape,
 /// `sums` plus the products of the bf16 pairs in each lane's word.
 Val dotPairs(Val sums, Val a, Val b);
 
-void prefetchLine(Ptr address, bool forWriting = false);
+void prefetchLine(Ptr address);
 
 } // namespace moe::cpu
 

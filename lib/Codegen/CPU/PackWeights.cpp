@@ -1,6 +1,7 @@
 // Rearranges plain weights as the microkernel reads them.
 
 #include "PackWeights.h"
+#include "Microkernel.h"
 #include "moe/Transforms/Views.h"
 
 #include "llvm/Support/FormatVariadic.h"
@@ -90,7 +91,7 @@ static void packAlongDepth(KernelBuilder &kb, const MatmulPlan &plan,
 
 static void packAlongWidth(KernelBuilder &kb, const MatmulPlan &plan,
                            const PlainMatrix &matrix, Val vector, Val step,
-                           Ptr packed) {
+                           Val ahead, Ptr packed) {
   const TileShape &tile = plan.tile;
   auto pack = [&](int columns) {
     Vals halves;
@@ -98,8 +99,10 @@ static void packAlongWidth(KernelBuilder &kb, const MatmulPlan &plan,
       Val depth = step * tile.getWordDepth() + half;
       Val isPast =
           plan.depth % tile.getUnitDepth() == 0 ? Val(0) : depth >= plan.depth;
-      Val row = matrix.at(vector * tile.lanes, select(isPast, 0, depth))
-                    .loadStrided(columns, matrix.columnStride);
+      Ptr from = matrix.at(vector * tile.lanes, select(isPast, 0, depth));
+      if (half == 0 || matrix.columnStride == 1)
+        prefetchLine(from + ahead);
+      Val row = from.loadStrided(columns, matrix.columnStride);
       halves.push_back(kb.padWithZeros(select(isPast, 0, row), tile.lanes));
     }
     packed.store(halves.size() == 1
@@ -132,7 +135,7 @@ static void emitPacking(KernelBuilder &kb, const MatmulPlan &plan,
     kb.forEach(range.vectors, [&](Val v) {
       packAlongWidth(
           kb, plan, matrix, range.firstVector + v,
-          range.firstUnit * tile.lanes + step,
+          range.firstUnit * tile.lanes + step, range.ahead,
           packed.plusBytes(v * vectorBytes + step * tile.getStepBytes()));
     });
   });
@@ -150,7 +153,8 @@ void cpu::packWeights(KernelBuilder &caller, const MatmulPlan &plan,
       caller.getIntegerType(plan.tile.weight.getIntOrFloatBitWidth());
   caller.outline(name,
                  {&matrix.data.address, &packed.address, &range.firstVector,
-                  &range.vectors, &range.firstUnit, &range.units, &vectorBytes},
+                  &range.vectors, &range.firstUnit, &range.units, &range.ahead,
+                  &vectorBytes},
                  [&](KernelBuilder &kb) {
                    emitPacking(kb, plan, matrix, range, packed, vectorBytes);
                  });

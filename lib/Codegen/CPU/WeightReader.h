@@ -39,7 +39,7 @@ public:
   Val isPacked() const { return packed; }
 
   Val getPassUnits(const Strip &strip) const;
-  void beginPass(const DepthPass &pass);
+  void beginPass(const DepthPass &pass, Val tiles);
   /// Readies panel `i` of the pass for a block of `tiles` tiles.
   PanelSource readPanel(const DepthPass &pass, Val i, Val tiles);
 
@@ -58,11 +58,11 @@ private:
   Val getVector(Val panel, int v) const;
   PlainMatrix getMatrix(Val expert, int product);
   Ptr getPacked(const Chunk &chunk, int v);
-  void repack(const Chunk &chunk, Val panels, Val units);
+  void repack(const Chunk &chunk, Val panels, Val units, Val fetchesNextPass);
   std::array<Ptr, 2> getRepacked(Val i, Val units) const;
   PanelSource readPacked(const DepthPass &pass, Val i, Val tiles);
   PanelSource readOutIn(const DepthPass &pass, Val i, Val tiles);
-  PanelSource readInOut(const DepthPass &pass, Val i);
+  PanelSource readInOut(const DepthPass &pass, Val i, Val tiles);
 
   Kernel &kernel;
   MatmulStageOp op;

@@ -24,31 +24,31 @@ RowTile nvidia::findRowTile(Kernel &kernel, MatmulStageOp op, int height,
   TensorRef counts = kernel.getTensor(op.getCounts());
   int64_t experts = counts.shape[0];
   int64_t run = llvm::divideCeilSigned(experts, int64_t(warpSize));
-  // Carries the rows and tiles before the expert, and then the caller's values.
-  auto walk = [&](const Vals &initial,
-                  function_ref<void(Val, Val, Vals &)> visit) {
-    return kb.loop(run, initial, [&](Val i, Vals values) {
-      Val expert = warp.thread * run + i;
-      Val count = kb.i64(
-          select(expert < experts, counts.load(min(expert, experts - 1)), 0));
-      visit(expert, count, values);
-      Val rows = max(count, 0);
-      values[0] = values[0] + rows;
-      values[1] = values[1] + ceilDiv(rows, height);
-      return values;
-    });
-  };
-  Vals own = walk({kb.i64(0), kb.i64(0)}, [](Val, Val, Vals &) {});
+  auto loadCount = [&](Val expert) { return kb.i64(counts.load(expert)); };
+  Val first = min(warp.thread * run, experts), end = min(first + run, experts);
+  Vals own = kb.loop(
+      {first, end}, {kb.i64(0), kb.i64(0)}, [&](Val expert, const Vals &sums) {
+        Val rows = max(loadCount(expert), 0);
+        return Vals{sums[0] + rows, sums[1] + ceilDiv(rows, height)};
+      });
   Val start = warp.sumBefore(own[0]), firstTile = warp.sumBefore(own[1]);
-  Vals found = walk({start, firstTile, 0, 0, 0}, [&](Val expert, Val count,
-                                                     Vals &values) {
-    Val rows = kernel.checkCount(count, max(allRows - values[0], 0));
-    Val offset = (number - values[1]) * height;
-    Val isHere = (offset >= 0) & (offset < rows);
-    values[2] = select(isHere, expert, values[2]);
-    values[3] = select(isHere, kb.i32(values[0] + offset), values[3]);
-    values[4] = select(isHere, kb.i32(min(rows - offset, height)), values[4]);
-  });
+  // A group that passes the last row is empty, which moves the later ones. So
+  // if there is one, the first thread goes through all the groups alone.
+  Val fits = warp.sum(own[0]) <= allRows;
+  end = select(fits, end, select(equal(warp.thread, 0), experts, 0));
+
+  // Carries the rows and tiles so far, and the tile's fields.
+  Vals found = kb.loop(
+      {first, end}, {start, firstTile, 0, 0, 0},
+      [&](Val expert, const Vals &v) {
+        Val rows = kernel.checkCount(loadCount(expert), allRows - v[0]);
+        Val offset = (number - v[1]) * height;
+        Val isHere = (offset >= 0) & (offset < rows);
+        return Vals{v[0] + rows, v[1] + ceilDiv(rows, height),
+                    select(isHere, expert, v[2]),
+                    select(isHere, kb.i32(v[0] + offset), v[3]),
+                    select(isHere, kb.i32(min(rows - offset, height)), v[4])};
+      });
   // At most one thread found the tile; the others hold zeros.
   return {warp.sum(found[2]), warp.sum(found[3]), warp.sum(found[4])};
 }

@@ -1,4 +1,4 @@
-// Replaces what the static LLVM refers to and the bundle cannot carry.
+// Replaces what the static LLVM refers to and the tools do without.
 
 #include "llvm/Plugins/PassPlugin.h"
 
