@@ -7,6 +7,7 @@
 #include "moe/Transforms/Passes.h"
 #include "moe/Transforms/Views.h"
 
+#include "mlir/Transforms/RegionUtils.h"
 #include "llvm/ADT/TypeSwitch.h"
 #include "llvm/Support/FormatVariadic.h"
 
@@ -18,6 +19,14 @@ namespace moe {
 using namespace mlir;
 using namespace moe;
 
+/// Whether an op in a scalar body uses `value`, which is defined outside it.
+static bool isReadInBody(Value value) {
+  return llvm::any_of(value.getUsers(), [](Operation *user) {
+    return user->getParentOfType<linalg::GenericOp>() ||
+           user->getParentOfType<MatmulStageOp>();
+  });
+}
+
 static LogicalResult checkPlanned(func::FuncOp function) {
   auto isPlanned = [](Operation &op) {
     if (!isStage(&op))
@@ -26,7 +35,13 @@ static LogicalResult checkPlanned(func::FuncOp function) {
                getSplatValue(result) || op.hasTrait<OpTrait::ConstantLike>();
       });
     auto buffers = op.getAttrOfType<DenseI64ArrayAttr>(buffersAttrName);
-    return buffers && buffers.size() == op.getNumResults();
+    SetVector<Value> captured;
+    getUsedValuesDefinedAbove(op.getRegions(), captured);
+    return buffers && buffers.size() == op.getNumResults() &&
+           llvm::all_of(captured, [&](Value value) {
+             return isa<TensorType>(value.getType()) ||
+                    matchPattern(value, m_Constant()) || !isReadInBody(value);
+           });
   };
   if (!function.getBody().hasOneBlock() ||
       !llvm::all_of(function.front(), isPlanned) ||

@@ -7,6 +7,7 @@
 #include "moe/Dialect/MoEOps.h"
 
 #include "mlir/Dialect/Arith/IR/Arith.h"
+#include "mlir/Dialect/Linalg/IR/Linalg.h"
 #include "mlir/Dialect/Math/IR/Math.h"
 #include "mlir/Dialect/Utils/IndexingUtils.h"
 #include "mlir/IR/TypeUtilities.h"
@@ -27,8 +28,9 @@ static constexpr double shortSum = 1024;
 static constexpr double narrowUlps = 4;
 
 static bool mayRound(Operation *op) {
-  return isa<arith::ArithDialect, math::MathDialect, MoEDialect>(
-             op->getDialect()) &&
+  return (isa<arith::ArithDialect, math::MathDialect, MoEDialect>(
+              op->getDialect()) ||
+          isa<linalg::SoftmaxOp>(op)) &&
          !isa<arith::ConstantOp, arith::SelectOp>(op);
 }
 

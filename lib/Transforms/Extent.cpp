@@ -38,6 +38,9 @@ static Step traceIndex(Operation *op) {
   APInt constant;
   if (auto dim = dyn_cast<tensor::DimOp>(op))
     return dim.getConstantIndex() == 0 ? Step{dim.getSource()} : Step{};
+  if (isa<arith::MulIOp>(op) &&
+      matchPattern(op->getOperand(0), m_ConstantInt(&constant)))
+    return {op->getOperand(1), constant.getSExtValue()};
   if (op->getNumOperands() != 2 ||
       !matchPattern(op->getOperand(1), m_ConstantInt(&constant)) ||
       !constant.isStrictlyPositive())

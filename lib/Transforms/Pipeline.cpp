@@ -20,6 +20,8 @@ void moe::buildFusePipeline(OpPassManager &pm) {
   pm.addPass(createLowerAffinePass());
   pm.addPass(createRecordSizesPass());
   pm.addPass(createCanonicalizerPass());
+  // Again, for sizes that only folding has made plain.
+  pm.addPass(createRecordSizesPass());
   pm.addPass(createDecomposePass());
   pm.addPass(createNormalizePass());
   pm.addPass(createCanonicalizerPass());
@@ -28,7 +30,6 @@ void moe::buildFusePipeline(OpPassManager &pm) {
   pm.addPass(createLowerAffinePass());
   pm.addPass(createFormRowStagesPass());
   pm.addPass(createWidenArithmeticPass());
-  pm.addPass(createCSEPass());
 }
 
 void moe::registerTransforms() {

@@ -17,7 +17,14 @@ static bool isNarrow(Type type) { return isa<BFloat16Type, Float16Type>(type); }
 /// Finds the ops that a selection depends on, back to the previous experts.
 static SetVector<Operation *> findRouterOps(Operation *root) {
   SetVector<Operation *> router;
-  root->walk([&](TopKOp op) { router.insert(op); });
+  // Whatever gives integers may select, as a user's own argmax does.
+  root->walk([&](Operation *op) {
+    if (isa<TopKOp, linalg::GenericOp>(op) &&
+        llvm::any_of(op->getResults(), [](Value result) {
+          return getElementTypeOrSelf(result).isInteger();
+        }))
+      router.insert(op);
+  });
   auto visit = [&](Value value) {
     if (auto stage = value.getDefiningOp<RowStageOp>())
       value = stage.getBody()->back().getOperand(

@@ -67,8 +67,8 @@ def WidenArithmeticPass : MoE_Pass<"moe-widen-arithmetic"> {
   let summary = "Makes stages compute in f32";
   let description = [{
     Arithmetic on bf16 and f16 is done in f32, without fast-math flags. Inside
-    a fused body nothing is rounded to the narrow type, unless a `moe.top_k`
-    depends on it. Products that one depends on become `batch_invariant`.
+    a fused body nothing is rounded to the narrow type, unless a selection
+    (an op with integer results) depends on it. Products that one depends on become `batch_invariant`.
   }];
 }
 

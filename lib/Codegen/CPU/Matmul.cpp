@@ -61,7 +61,14 @@ public:
                           : select(weights.isPacked(), 0,
                                    item.block.rows <= plan.shortRows);
         kb.when(
-            isShort, [&] { multiplyShort(item, next, tiling); },
+            isShort,
+            [&] {
+              multiplyShortBlock(
+                  task, op, plan, weights,
+                  {item.block,
+                   {item.strip, next, 0, plan.units},
+                   [&](Val panel) { return getSums(tiling, panel, 0); }});
+            },
             [&] { multiplyInPasses(item, next, tiling, lastBlock[0]); });
         finishStrip(item, tiling);
         return Vals{item.blockNumber};
@@ -114,23 +121,6 @@ private:
     });
   }
 
-  void multiplyShort(const Item &item, const Strip &next,
-                     const Tiling &tiling) {
-    DepthPass pass{item.strip, next, 0, plan.units};
-    kb.forEach(item.strip.panels, [&](Val i) {
-      WeightReader::Chunk chunk = weights.getChunk(pass, i);
-      WeightReader::Chunk ahead = weights.getNextChunk(pass, i);
-      auto getColumns = [&](Val lane) {
-        return ColumnPair{{weights.getPlainColumn(chunk, 0, lane),
-                           weights.getPlainColumn(chunk, 1, lane)},
-                          {weights.getPlainColumn(ahead, 0, lane),
-                           weights.getPlainColumn(ahead, 1, lane)}};
-      };
-      multiplyShortBlock(task, op, plan, item.block, getColumns,
-                         getSums(tiling, i, 0));
-    });
-  }
-
   void multiplyInPasses(const Item &item, const Strip &next,
                         const Tiling &tiling, Val lastBlock) {
     Val passUnits = weights.getPassUnits(item.strip);
@@ -138,7 +128,7 @@ private:
     kb.forEach({0, plan.units, passUnits}, [&](Val unit) {
       DepthPass pass{item.strip, next, unit, min(passUnits, plan.units - unit)};
       kb.when(needsRows, [&] { packRows(item.block, tiling, pass); });
-      weights.beginPass(pass, tiling.tiles);
+      weights.beginPass(pass);
       kb.forEach(item.strip.panels,
                  [&](Val i) { multiplyPanel(tiling, pass, i); });
     });

@@ -11,18 +11,18 @@ namespace moe::cpu {
 void runMatmul(Host &host, MatmulStageOp op, const MatmulPlan &plan,
                const PackedArguments &packing);
 
-/// The plain weights of a column of each of a panel's vectors, and of the same
-/// columns of the next panel.
-struct ColumnPair {
-  std::array<Ptr, 2> now, next;
+/// A block of up to `plan.shortRows` rows, times a whole strip.
+struct ShortProduct {
+  RowBlock block;
+  DepthPass pass;
+  /// The sums of a panel of the strip, as [row][panel sums].
+  llvm::function_ref<Ptr(Val panel)> getSums;
 };
 
-/// Multiplies the rows of a short block by a panel of [out, in] weights where
-/// they lie. `sums` is [row][panel sums].
+/// Multiplies by plain weights where they lie.
 void multiplyShortBlock(Kernel &kernel, MatmulStageOp op,
-                        const MatmulPlan &plan, const RowBlock &block,
-                        llvm::function_ref<ColumnPair(Val lane)> getColumns,
-                        Ptr sums);
+                        const MatmulPlan &plan, WeightReader &weights,
+                        const ShortProduct &product);
 
 } // namespace moe::cpu
 

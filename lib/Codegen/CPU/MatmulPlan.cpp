@@ -46,5 +46,5 @@ MatmulPlan::MatmulPlan(MatmulStageOp op, const Isa &isa)
   maxStripPanels = 64;
   tallStripPanels = 8;
   repackUnits = layout == Layout::OutIn ? passUnits : 2 * maxStripPanels;
-  shortRows = layout == Layout::OutIn && !op.getBatchInvariant() ? 4 : 0;
+  shortRows = op.getBatchInvariant() ? 0 : 4;
 }

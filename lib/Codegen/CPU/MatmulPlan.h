@@ -64,8 +64,8 @@ struct MatmulPlan {
   int64_t maxStripPanels, tallStripPanels;
   /// The panels times units of plain weights that are repacked at once.
   int64_t repackUnits;
-  /// Blocks with up to this many rows multiply plain weights along the depth,
-  /// which saves the transposition.
+  /// Blocks with up to this many rows multiply plain weights where they lie,
+  /// in another order of summation.
   int shortRows;
 };
 

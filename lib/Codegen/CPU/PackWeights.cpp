@@ -1,7 +1,6 @@
 // Rearranges plain weights as the microkernel reads them.
 
 #include "PackWeights.h"
-#include "Microkernel.h"
 #include "moe/Transforms/Views.h"
 
 #include "llvm/Support/FormatVariadic.h"
@@ -91,7 +90,7 @@ static void packAlongDepth(KernelBuilder &kb, const MatmulPlan &plan,
 
 static void packAlongWidth(KernelBuilder &kb, const MatmulPlan &plan,
                            const PlainMatrix &matrix, Val vector, Val step,
-                           Val ahead, Ptr packed) {
+                           Ptr packed) {
   const TileShape &tile = plan.tile;
   auto pack = [&](int columns) {
     Vals halves;
@@ -99,10 +98,8 @@ static void packAlongWidth(KernelBuilder &kb, const MatmulPlan &plan,
       Val depth = step * tile.getWordDepth() + half;
       Val isPast =
           plan.depth % tile.getUnitDepth() == 0 ? Val(0) : depth >= plan.depth;
-      Ptr from = matrix.at(vector * tile.lanes, select(isPast, 0, depth));
-      if (half == 0 || matrix.columnStride == 1)
-        prefetchLine(from + ahead);
-      Val row = from.loadStrided(columns, matrix.columnStride);
+      Val row = matrix.at(vector * tile.lanes, select(isPast, 0, depth))
+                    .loadStrided(columns, matrix.columnStride);
       halves.push_back(kb.padWithZeros(select(isPast, 0, row), tile.lanes));
     }
     packed.store(halves.size() == 1
@@ -135,7 +132,7 @@ static void emitPacking(KernelBuilder &kb, const MatmulPlan &plan,
     kb.forEach(range.vectors, [&](Val v) {
       packAlongWidth(
           kb, plan, matrix, range.firstVector + v,
-          range.firstUnit * tile.lanes + step, range.ahead,
+          range.firstUnit * tile.lanes + step,
           packed.plusBytes(v * vectorBytes + step * tile.getStepBytes()));
     });
   });
@@ -153,8 +150,7 @@ void cpu::packWeights(KernelBuilder &caller, const MatmulPlan &plan,
       caller.getIntegerType(plan.tile.weight.getIntOrFloatBitWidth());
   caller.outline(name,
                  {&matrix.data.address, &packed.address, &range.firstVector,
-                  &range.vectors, &range.firstUnit, &range.units, &range.ahead,
-                  &vectorBytes},
+                  &range.vectors, &range.firstUnit, &range.units, &vectorBytes},
                  [&](KernelBuilder &kb) {
                    emitPacking(kb, plan, matrix, range, packed, vectorBytes);
                  });

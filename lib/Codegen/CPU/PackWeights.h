@@ -26,8 +26,6 @@ PlainMatrix getPlainMatrix(const MatmulPlan &plan, mlir::Value weights,
 /// Some vectors of a matrix, over some units of depth.
 struct PackRange {
   Val firstVector, vectors, firstUnit, units;
-  /// For [in, out] weights: how many elements past each read to prefetch.
-  Val ahead = 0;
 };
 
 /// Packs `range`, each vector `vectorBytes` after the last. Depths past the

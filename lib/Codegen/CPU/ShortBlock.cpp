@@ -1,5 +1,5 @@
-// Multiplies a few rows by [out, in] weights in place. The lanes run along the
-// depth, so the weights stream through once and are never transposed.
+// Multiplies a few rows by plain weights. Repacking would cost more than the
+// product, so the weights stream through once, in the order in which they lie.
 
 #include "../Bodies.h"
 #include "Matmul.h"
@@ -8,59 +8,136 @@ using namespace mlir;
 using namespace moe;
 using namespace moe::cpu;
 
-/// `sums` plus the products of one unit's depths of a row and a column.
-static Val addUnit(KernelBuilder &kb, const TileShape &tile, Val sums, Val row,
-                   Val column) {
-  if (tile.engine != Engine::Fma)
-    return dotPairs(sums, row, column);
-  for (int half = 0; half < tile.getWordDepth(); ++half) {
-    auto widen = [&](Val values) {
-      return kb.f32(kb.slice(values, half * tile.lanes, tile.lanes));
-    };
-    Val factor = widen(row);
-    sums = fma(factor, widen(column), sums);
+namespace {
+class ShortKernel {
+public:
+  ShortKernel(Kernel &kernel, MatmulStageOp op, const MatmulPlan &plan,
+              WeightReader &weights, const ShortProduct &product, int height)
+      : kb(kernel.kb), plan(plan), tile(plan.tile), weights(weights),
+        product(product), pass(product.pass),
+        zero(kb.constant(kb.withLanes(kb.getF32Type(), tile.lanes), 0)) {
+    for (int r = 0; r < height; ++r)
+      rows.push_back(getLhsRow(kernel, op, product.block.firstRow + r));
   }
-  return sums;
-}
+
+  /// The lanes run along the depth of one column of each vector at a time.
+  void multiplyOutIn() {
+    int unitDepth = int(tile.getUnitDepth()),
+        tail = int(plan.depth % unitDepth);
+    kb.forEach(pass.strip.panels, [&](Val i) {
+      WeightReader::Chunk chunk = weights.getChunk(pass, i);
+      WeightReader::Chunk next = weights.getNextChunk(pass, i);
+      kb.forEach(tile.lanes, [&](Val lane) {
+        auto add = [&](Val depth, int count, Vals sums) {
+          auto load = [&](Ptr from) {
+            return kb.padWithZeros((from + depth).load(count), unitDepth);
+          };
+          for (int v = 0; v < 2; ++v) {
+            prefetchLine(weights.getPlainColumn(next, v, lane) + depth);
+            Val column = load(weights.getPlainColumn(chunk, v, lane));
+            for (auto [r, row] : llvm::enumerate(rows))
+              sums[2 * r + v] = addUnit(sums[2 * r + v], load(row), column);
+          }
+          return sums;
+        };
+        Vals totals = kb.loop({0, plan.depth - tail, unitDepth},
+                              Vals(2 * rows.size(), zero),
+                              [&](Val depth, const Vals &sums) {
+                                return add(depth, unitDepth, sums);
+                              });
+        if (tail)
+          totals = add(plan.depth - tail, tail, totals);
+        for (auto [n, total] : llvm::enumerate(totals))
+          (product.getSums(i) + (lane + n * tile.lanes))
+              .store(kb.reduceLanes(total, [](Val a, Val b) { return a + b; }));
+      });
+    });
+  }
+
+  /// A few rows of weights at a time are added across the whole strip, whose
+  /// sums stay in L1.
+  void multiplyInOut() {
+    kb.forEach(pass.strip.panels, [&](Val i) {
+      for (size_t n = 0; n < 2 * rows.size(); ++n)
+        (product.getSums(i) + n * tile.lanes).store(zero);
+    });
+    int64_t whole = plan.depth - plan.depth % depthsAtOnce;
+    kb.forEach({0, whole, depthsAtOnce},
+               [&](Val depth) { addDepths(depth, depthsAtOnce); });
+    if (whole < plan.depth)
+      addDepths(whole, int(plan.depth - whole));
+  }
+
+private:
+  static constexpr int depthsAtOnce = 4, depthsAhead = 8;
+
+  /// `sums` plus the products of one unit's depths of a row and a column.
+  Val addUnit(Val sums, Val row, Val column) {
+    if (tile.engine != Engine::Fma)
+      return dotPairs(sums, row, column);
+    for (int half = 0; half < tile.getWordDepth(); ++half) {
+      auto widen = [&](Val values) {
+        return kb.f32(kb.slice(values, half * tile.lanes, tile.lanes));
+      };
+      Val factor = widen(row);
+      sums = fma(factor, widen(column), sums);
+    }
+    return sums;
+  }
+
+  void addDepths(Val depth, int count) {
+    Vals factors;
+    for (Ptr row : rows)
+      for (int d = 0; d < count; ++d)
+        factors.push_back(kb.f32((row + (depth + d)).load()));
+    int tail = int(plan.width % tile.lanes);
+    kb.forEach(pass.strip.panels, [&](Val i) {
+      for (int v = 0; v < 2; ++v) {
+        PlainMatrix matrix =
+            weights.getMatrix(pass.strip.expert, weights.getProduct(v));
+        Val column =
+            weights.getVector(pass.strip.firstPanel + i, v) * tile.lanes;
+        auto load = [&](int columns) {
+          return llvm::map_to_vector(llvm::seq(count), [&](int d) {
+            prefetchLine(matrix.at(column, depth + (d + depthsAhead)));
+            Val loaded = matrix.at(column, depth + d)
+                             .loadStrided(columns, matrix.columnStride);
+            return kb.padWithZeros(kb.f32(loaded), tile.lanes);
+          });
+        };
+        Vals values = kb.choose(
+            tail == 0 ? Val(1) : column < plan.width - tail,
+            [&] { return load(tile.lanes); }, [&] { return load(tail); });
+        for (size_t r = 0; r < rows.size(); ++r) {
+          Ptr at = product.getSums(i) + (2 * r + v) * tile.lanes;
+          Val sum = at.load(tile.lanes);
+          for (int d = 0; d < count; ++d)
+            sum = fma(factors[r * count + d], values[d], sum);
+          at.store(sum);
+        }
+      }
+    });
+  }
+
+  KernelBuilder &kb;
+  const MatmulPlan &plan;
+  const TileShape &tile;
+  WeightReader &weights;
+  const ShortProduct &product;
+  const DepthPass &pass;
+  Val zero;
+  SmallVector<Ptr> rows;
+};
+} // namespace
 
 void cpu::multiplyShortBlock(Kernel &kernel, MatmulStageOp op,
-                             const MatmulPlan &plan, const RowBlock &block,
-                             function_ref<ColumnPair(Val)> getColumns,
-                             Ptr sums) {
-  KernelBuilder &kb = kernel.kb;
-  const TileShape &tile = plan.tile;
-  int unitDepth = int(tile.getUnitDepth()), tail = int(plan.depth % unitDepth);
-  kb.specialize(block.rows, 1, plan.shortRows, [&](int height) {
-    SmallVector<Ptr> rows;
-    for (int r = 0; r < height; ++r)
-      rows.push_back(getLhsRow(kernel, op, block.firstRow + r));
-
-    kb.forEach(tile.lanes, [&](Val lane) {
-      ColumnPair columns = getColumns(lane);
-      auto add = [&](Val depth, int count, Vals running) {
-        auto load = [&](Ptr from) {
-          return kb.padWithZeros((from + depth).load(count), unitDepth);
-        };
-        for (int v = 0; v < 2; ++v) {
-          prefetchLine(columns.next[v] + depth);
-          Val column = load(columns.now[v]);
-          for (int r = 0; r < height; ++r)
-            running[2 * r + v] =
-                addUnit(kb, tile, running[2 * r + v], load(rows[r]), column);
-        }
-        return running;
-      };
-      Val zero = kb.constant(kb.withLanes(kb.getF32Type(), tile.lanes), 0);
-      Vals totals = kb.loop({0, plan.depth - tail, unitDepth},
-                            Vals(size_t(height) * 2, zero),
-                            [&](Val depth, const Vals &running) {
-                              return add(depth, unitDepth, running);
-                            });
-      if (tail)
-        totals = add(plan.depth - tail, tail, totals);
-      for (auto [i, total] : llvm::enumerate(totals))
-        (sums + (lane + i * tile.lanes))
-            .store(kb.reduceLanes(total, [](Val a, Val b) { return a + b; }));
-    });
+                             const MatmulPlan &plan, WeightReader &weights,
+                             const ShortProduct &product) {
+  kernel.kb.specialize(product.block.rows, 1, plan.shortRows, [&](int height) {
+    ShortKernel shortKernel(kernel, op, plan, weights, product, height);
+    if (plan.layout == Layout::OutIn)
+      shortKernel.multiplyOutIn();
+    else
+      shortKernel.multiplyInOut();
   });
 }

@@ -61,23 +61,16 @@ Ptr WeightReader::getPacked(const Chunk &chunk, int v) {
 }
 
 /// Packs `panels` from `chunk` on as [panel][vector of the panel][unit].
-void WeightReader::repack(const Chunk &chunk, Val panels, Val units,
-                          Val fetchesNextPass) {
+void WeightReader::repack(const Chunk &chunk, Val panels, Val units) {
   Val vectorBytes = units * tile.getUnitBytes();
   Val first = getVector(chunk.panel, 0);
   Val vectors =
       plan.products == 2 ? panels : min(panels * 2, plan.vectors - first);
-  for (int product = 0; product < plan.products; ++product) {
-    PlainMatrix matrix = getMatrix(chunk.expert, product);
-    // Interleaved products lie in the same lines, and fetch half of them each.
-    int64_t half = tile.getWordDepth() == 2 ? matrix.depthStride : tile.lanes;
-    Val ahead = units * (tile.getUnitDepth() * matrix.depthStride) +
-                (matrix.columnStride == 2 ? product * half : 0);
-    packWeights(
-        kernel.kb, plan, matrix,
-        {first, vectors, chunk.unit, units, select(fetchesNextPass, ahead, 0)},
-        repacked.plusBytes(vectorBytes * product), vectorBytes * plan.products);
-  }
+  for (int product = 0; product < plan.products; ++product)
+    packWeights(kernel.kb, plan, getMatrix(chunk.expert, product),
+                {first, vectors, chunk.unit, units},
+                repacked.plusBytes(vectorBytes * product),
+                vectorBytes * plan.products);
 }
 
 std::array<Ptr, 2> WeightReader::getRepacked(Val i, Val units) const {
@@ -95,10 +88,10 @@ Val WeightReader::getPassUnits(const Strip &strip) const {
                 min(plan.repackUnits / strip.panels, plan.passUnits));
 }
 
-void WeightReader::beginPass(const DepthPass &pass, Val tiles) {
+void WeightReader::beginPass(const DepthPass &pass) {
   if (plan.layout == Layout::InOut)
     kernel.kb.when(equal(packed, 0), [&] {
-      repack(getChunk(pass, 0), pass.strip.panels, pass.units, equal(tiles, 1));
+      repack(getChunk(pass, 0), pass.strip.panels, pass.units);
     });
 }
 
@@ -113,7 +106,7 @@ PanelSource WeightReader::readPacked(const DepthPass &pass, Val i, Val tiles) {
 
 /// The steps of a unit fetch from each of the next panel's columns in turn.
 PanelSource WeightReader::readOutIn(const DepthPass &pass, Val i, Val tiles) {
-  repack(getChunk(pass, i), 1, pass.units, false);
+  repack(getChunk(pass, i), 1, pass.units);
   Chunk next = getNextChunk(pass, i);
   return {getRepacked(0, pass.units),
           {{getPlainColumn(next, 0, 0), getPlainColumn(next, 1, 0)},
@@ -122,10 +115,9 @@ PanelSource WeightReader::readOutIn(const DepthPass &pass, Val i, Val tiles) {
           tiles};
 }
 
-/// The first tile fetches this panel's columns of the next pass; with only one
-/// tile the repacking takes longer, and does it. Two vectors of 16-bit weights
-/// share a line, so they take alternate rows.
-PanelSource WeightReader::readInOut(const DepthPass &pass, Val i, Val tiles) {
+/// The first tile fetches this panel's columns of the next pass. Two vectors of
+/// 16-bit weights share a line, so they take alternate rows.
+PanelSource WeightReader::readInOut(const DepthPass &pass, Val i) {
   Chunk next = getNextChunk(pass, pass.strip.panels);
   next.panel = next.panel + i;
   PlainMatrix matrix = getMatrix(0, 0);
@@ -137,7 +129,7 @@ PanelSource WeightReader::readInOut(const DepthPass &pass, Val i, Val tiles) {
   int64_t stepBytes = matrix.depthStride * 4;
   return {getRepacked(i, pass.units),
           {{fetch(0), fetch(1)}, stepBytes, stepBytes * tile.lanes},
-          select(equal(tiles, 1), 0, 1)};
+          1};
 }
 
 PanelSource WeightReader::readPanel(const DepthPass &pass, Val i, Val tiles) {
@@ -153,9 +145,8 @@ PanelSource WeightReader::readPanel(const DepthPass &pass, Val i, Val tiles) {
   Vals v = kernel.kb.choose(
       packed, [&] { return flatten(readPacked(pass, i, tiles)); },
       [&] {
-        return flatten(plan.layout == Layout::OutIn
-                           ? readOutIn(pass, i, tiles)
-                           : readInOut(pass, i, tiles));
+        return flatten(plan.layout == Layout::OutIn ? readOutIn(pass, i, tiles)
+                                                    : readInOut(pass, i));
       });
   auto at = [&](int n) { return Ptr{v[n], tile.weight}; };
   return {{at(0), at(1)}, {{at(2), at(3)}, v[4], v[5]}, v[6]};

@@ -39,7 +39,7 @@ public:
   Val isPacked() const { return packed; }
 
   Val getPassUnits(const Strip &strip) const;
-  void beginPass(const DepthPass &pass, Val tiles);
+  void beginPass(const DepthPass &pass);
   /// Readies panel `i` of the pass for a block of `tiles` tiles.
   PanelSource readPanel(const DepthPass &pass, Val i, Val tiles);
 
@@ -53,16 +53,17 @@ public:
   /// The plain weights of column `lane` of vector `v`, or of the last column.
   Ptr getPlainColumn(const Chunk &chunk, int v, Val lane);
 
-private:
   int getProduct(int v) const { return plan.products == 2 ? v : 0; }
   Val getVector(Val panel, int v) const;
   PlainMatrix getMatrix(Val expert, int product);
+
+private:
   Ptr getPacked(const Chunk &chunk, int v);
-  void repack(const Chunk &chunk, Val panels, Val units, Val fetchesNextPass);
+  void repack(const Chunk &chunk, Val panels, Val units);
   std::array<Ptr, 2> getRepacked(Val i, Val units) const;
   PanelSource readPacked(const DepthPass &pass, Val i, Val tiles);
   PanelSource readOutIn(const DepthPass &pass, Val i, Val tiles);
-  PanelSource readInOut(const DepthPass &pass, Val i, Val tiles);
+  PanelSource readInOut(const DepthPass &pass, Val i);
 
   Kernel &kernel;
   MatmulStageOp op;
