@@ -2,10 +2,10 @@
 
 #include "moe/Codegen/Passes.h"
 #include "moe/Codegen/Target.h"
+#include "moe/Transforms/Rewrite.h"
 
 #include "mlir/Dialect/Arith/Transforms/Passes.h"
 #include "mlir/Dialect/Math/Transforms/Passes.h"
-#include "mlir/Transforms/GreedyPatternRewriteDriver.h"
 
 namespace moe {
 #define GEN_PASS_DEF_EXPANDMATHPASS
@@ -39,6 +39,7 @@ static LogicalResult expandPower(math::PowFOp op, PatternRewriter &rewriter) {
   Value nan = constant(NAN);
   Value ofNegative = choose(equal, y, math::FloorOp::create(b, y), whole, nan);
   Value power = choose(arith::CmpFPredicate::OLT, x, zero, ofNegative, size);
+  power = choose(equal, x, one, one, power);
   rewriter.replaceOp(op, choose(equal, y, zero, one, power));
   return success();
 }
@@ -76,11 +77,22 @@ static void holdBf16AsBits(Operation *op) {
       llvm::for_each(block.getArguments(), retype);
 }
 
+static WalkResult refuseRoundingMode(arith::TruncFOp op) {
+  if (!op.getRoundingmode())
+    return success();
+  return emitError(op.getLoc(),
+                   "cannot compile a rounding mode other than to_nearest_even");
+}
+
 /// Whether every target has instructions for `op`.
 static bool isNative(Operation *op) {
-  if (isa<arith::ExtFOp, arith::TruncFOp>(op))
-    return getElementTypeOrSelf(op->getOperand(0)).isF32() ||
-           getElementTypeOrSelf(op->getResult(0)).isF32();
+  if (isa<arith::ExtFOp, arith::TruncFOp>(op)) {
+    Type from = getElementTypeOrSelf(op->getOperand(0));
+    Type to = getElementTypeOrSelf(op->getResult(0));
+    return (from.isF32() || to.isF32()) &&
+           isa<BFloat16Type, Float16Type, Float64Type>(from.isF32() ? to
+                                                                    : from);
+  }
   if (!isa<math::MathDialect>(op->getDialect()))
     return !isa<arith::RemFOp>(op);
   return isa<math::AbsFOp, math::AbsIOp, math::CeilOp, math::CopySignOp,
@@ -95,21 +107,20 @@ struct ExpandMathPass : moe::impl::ExpandMathPassBase<ExpandMathPass> {
   using ExpandMathPassBase::ExpandMathPassBase;
 
   LogicalResult expand(LLVM::LLVMFuncOp function, bool onCuda) {
+    if (function.walk(refuseRoundingMode).wasInterrupted())
+      return failure();
     RewritePatternSet patterns(&getContext());
     populateMathAlgebraicSimplificationPatterns(patterns);
     patterns.add(expandPower, /*benefit=*/0);
-    math::populateExpansionPatterns(
-        patterns, {"acosh", "asinh", "atanh", "clampf", "cosh", "exp2", "fpowi",
-                   "round", "sinh", "tan"});
+    math::populateExpansionPatterns(patterns,
+                                    {"acosh", "atanh", "clampf", "cosh", "exp2",
+                                     "fpowi", "round", "sinh", "tan"});
     populateMathPolynomialApproximationPatterns(
         patterns, [](StringRef name) { return name != "math.rsqrt"; });
     arith::populateCeilFloorDivExpandOpsPatterns(patterns);
     if (!onCuda)
       arith::populateExpandBFloat16Patterns(patterns);
-    if (failed(applyPatternsGreedily(
-            function, std::move(patterns),
-            GreedyRewriteConfig().setRegionSimplificationLevel(
-                GreedySimplifyRegionLevel::Disabled))))
+    if (failed(rewriteFully(function, std::move(patterns))))
       return failure();
 
     WalkResult checked = function.walk([](Operation *op) -> WalkResult {

@@ -39,11 +39,46 @@ static Value sliceOperand(OpBuilder &b, tensor::ExtractSliceOp slice,
                                         strides);
 }
 
-/// The slice's type may know more or less of the row count than `sliced`.
+/// Replaces every slice of the same columns, or the slices would double at each
+/// op with two users. Their types may know more or less of the row count.
 static void replaceSlice(PatternRewriter &rewriter,
                          tensor::ExtractSliceOp slice, Value sliced) {
+  auto columns = [](Operation *op) {
+    auto user = cast<tensor::ExtractSliceOp>(op);
+    return std::tuple(user.getStaticOffsets()[1], user.getStaticSizes()[1],
+                      user.getStaticStrides()[1]);
+  };
+  auto taken = columns(slice);
+  for (Operation *user : llvm::to_vector(slice.getSource().getUsers()))
+    if (columns(user) == taken)
+      rewriter.replaceOp(
+          user, rewriter.createOrFold<tensor::CastOp>(
+                    user->getLoc(), user->getResultTypes()[0], sliced));
+}
+
+/// A reshape to [R, N, 2] and a slice of that, say, is one slice of the
+/// columns.
+static LogicalResult sliceRootDirectly(tensor::ExtractSliceOp slice,
+                                       PatternRewriter &rewriter) {
+  std::optional<StridedView> view = resolveView(slice);
+  if (!view || !view->keepsRows || slice.getType().getRank() != 2 ||
+      view->root == slice.getSource() || !view->root.getDefiningOp() ||
+      cast<ShapedType>(view->root.getType()).getRank() != 2)
+    return rewriter.notifyMatchFailure(slice,
+                                       "not columns of a computed matrix");
+  auto index = [&](int64_t n) -> OpFoldResult {
+    return rewriter.getIndexAttr(n);
+  };
+  OpFoldResult rows =
+      tensor::getMixedSize(rewriter, slice.getLoc(), view->root, 0);
+  Value direct = tensor::ExtractSliceOp::create(
+      rewriter, slice.getLoc(), view->root,
+      ArrayRef{index(0), index(view->offset)},
+      ArrayRef{rows, index(slice.getType().getDimSize(1))},
+      ArrayRef{index(1), index(view->strides[1])});
   rewriter.replaceOp(slice, rewriter.createOrFold<tensor::CastOp>(
-                                slice.getLoc(), slice.getType(), sliced));
+                                slice.getLoc(), slice.getType(), direct));
+  return success();
 }
 
 static LogicalResult sliceProduct(tensor::ExtractSliceOp slice,
@@ -51,6 +86,7 @@ static LogicalResult sliceProduct(tensor::ExtractSliceOp slice,
   auto op = slice.getSource().getDefiningOp<MatmulStageOp>();
   if (!op || !isOnlySliced(op) || !op.getOps<PositionOp>().empty())
     return rewriter.notifyMatchFailure(slice, "not of a sliced product");
+  rewriter.setInsertionPointAfter(op);
   StageOperands operands(op);
   unsigned rank = op.getWeightsType().getRank();
   for (Value &weights : operands.weights)
@@ -78,6 +114,7 @@ static LogicalResult sliceElementwise(tensor::ExtractSliceOp slice,
       !cast<linalg::LinalgOp>(*op).hasOnlyProjectedPermutations() ||
       !op.getIndexingMapsArray().back().isIdentity())
     return rewriter.notifyMatchFailure(slice, "not of a sliced elementwise op");
+  rewriter.setInsertionPointAfter(op);
   SmallVector<Value> operands;
   for (OpOperand &operand : op->getOpOperands())
     operands.push_back(sliceOperand(rewriter, slice, operand.get(),
@@ -89,6 +126,7 @@ static LogicalResult sliceElementwise(tensor::ExtractSliceOp slice,
 }
 
 void moe::populateColumnSlicePatterns(RewritePatternSet &patterns) {
+  patterns.add(sliceRootDirectly);
   patterns.add(sliceProduct);
   patterns.add(sliceElementwise);
 }

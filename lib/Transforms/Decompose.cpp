@@ -2,6 +2,7 @@
 
 #include "Decompose.h"
 
+#include "moe/Transforms/Extent.h"
 #include "moe/Transforms/Passes.h"
 
 #include "mlir/Dialect/Arith/Utils/Utils.h"
@@ -62,57 +63,17 @@ static Value getMeasuredTensor(OpFoldResult size) {
   return dim && dim.getConstantIndex() == 0 ? dim.getSource() : nullptr;
 }
 
-/// Tensors that the producer of `rows` requires to have as many rows as it has.
-static SmallVector<Value> getSameHeightOperands(OpResult rows) {
-  using Values = SmallVector<Value>;
-  return TypeSwitch<Operation *, Values>(rows.getOwner())
-      .Case([](GatherOp op) { return Values{op.getSources()}; })
-      .Case([](ExpertMatmulOp op) { return Values{op.getRows()}; })
-      .Case<tensor::EmptyOp, tensor::ExtractSliceOp>([](auto op) {
-        auto sizes = op.getMixedSizes();
-        return int64_t(sizes.size()) == op.getType().getRank()
-                   ? Values{getMeasuredTensor(sizes.front())}
-                   : Values{};
-      })
-      .Case([&](linalg::LinalgOp op) {
-        AffineExpr loop = op.getIndexingMapMatchingResult(rows).getResult(0);
-        Values operands;
-        for (OpOperand &operand : op->getOpOperands())
-          if (AffineMap map = op.getMatchingIndexingMap(&operand);
-              map.getNumResults() > 0 && map.getResult(0) == loop &&
-              isa<AffineDimExpr>(loop))
-            operands.push_back(operand.get());
-        return operands;
-      })
-      .Default([](Operation *op) {
-        return op->hasTrait<OpTrait::Elementwise>() ? Values(op->getOperands())
-                                                    : Values{};
-      });
-}
-
-/// Whether the ops that make `rows` give it as many rows as `origin` has.
-static bool inheritsHeight(Value rows, Value origin) {
-  llvm::SetVector<Value> sameHeight;
-  sameHeight.insert(rows);
-  for (size_t i = 0; i < sameHeight.size(); ++i)
-    if (auto result = dyn_cast<OpResult>(sameHeight[i]))
-      for (Value operand : getSameHeightOperands(result))
-        if (operand && isa<RankedTensorType>(operand.getType()))
-          sameHeight.insert(operand);
-  return sameHeight.contains(origin);
-}
-
 /// Whether `indices` are known to lie in [-1, the number of rows of `rows`).
 static bool areRowsInRange(Value indices, Value rows) {
   if (auto route = indices.getDefiningOp<RouteOp>())
     return indices != route.getCounts() &&
-           inheritsHeight(rows, route.getSources());
+           haveSameRows(rows, route.getSources());
   Value bound = getCheckedBound(indices);
   if (!bound)
     return false;
   if (std::optional<int64_t> constant = getConstantIntValue(bound))
     return *constant == cast<ShapedType>(rows.getType()).getDimSize(0);
-  return inheritsHeight(rows, getMeasuredTensor(bound));
+  return haveSameRows(rows, getMeasuredTensor(bound));
 }
 
 static Value emitCheck(GenericBuilder &b, IndexKind kind, Value indices,

@@ -3,10 +3,10 @@
 #include "Generics.h"
 #include "MatmulStages.h"
 #include "moe/Transforms/Extent.h"
+#include "moe/Transforms/Rewrite.h"
 
 #include "mlir/Dialect/Linalg/Transforms/Transforms.h"
 #include "mlir/Transforms/CSE.h"
-#include "mlir/Transforms/GreedyPatternRewriteDriver.h"
 
 namespace moe {
 #define GEN_PASS_DEF_FORMMATMULSTAGESPASS
@@ -99,7 +99,7 @@ struct FormMatmulStagesPass
     RewritePatternSet patterns(&getContext());
     populate(patterns);
     populateResolveDimPatterns(patterns);
-    if (failed(applyPatternsGreedily(getOperation(), std::move(patterns))))
+    if (failed(rewriteFully(getOperation(), std::move(patterns))))
       return failure();
     IRRewriter rewriter(&getContext());
     DominanceInfo dominance;

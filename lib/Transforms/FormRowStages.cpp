@@ -4,9 +4,8 @@
 #include "moe/Transforms/Extent.h"
 #include "moe/Transforms/Lanes.h"
 #include "moe/Transforms/Passes.h"
+#include "moe/Transforms/Rewrite.h"
 #include "moe/Transforms/Views.h"
-
-#include "mlir/Transforms/GreedyPatternRewriteDriver.h"
 
 namespace moe {
 #define GEN_PASS_DEF_FORMROWSTAGESPASS
@@ -143,7 +142,7 @@ struct FormRowStagesPass : moe::impl::FormRowStagesPassBase<FormRowStagesPass> {
   LogicalResult tidy(func::FuncOp function) {
     RewritePatternSet patterns(&getContext());
     populateResolveDimPatterns(patterns);
-    return applyPatternsGreedily(function, std::move(patterns));
+    return rewriteFully(function, std::move(patterns));
   }
 
   LogicalResult run(func::FuncOp function) {

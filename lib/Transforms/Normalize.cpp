@@ -2,11 +2,11 @@
 
 #include "moe/Transforms/Extent.h"
 #include "moe/Transforms/Passes.h"
+#include "moe/Transforms/Rewrite.h"
 #include "moe/Transforms/Views.h"
 
 #include "mlir/Dialect/Linalg/Transforms/Transforms.h"
 #include "mlir/Dialect/Tensor/Utils/Utils.h"
-#include "mlir/Transforms/GreedyPatternRewriteDriver.h"
 
 namespace moe {
 #define GEN_PASS_DEF_NORMALIZEPASS
@@ -92,6 +92,15 @@ static LogicalResult splatToFill(tensor::SplatOp op,
   return success();
 }
 
+/// A stated mode lowers to constrained intrinsics, even if it is the usual one.
+static LogicalResult dropUsualRoundingMode(arith::TruncFOp op,
+                                           PatternRewriter &rewriter) {
+  if (op.getRoundingmode() != arith::RoundingMode::to_nearest_even)
+    return rewriter.notifyMatchFailure(op, "not the usual mode");
+  rewriter.modifyOpInPlace(op, [&] { op.removeRoundingmodeAttr(); });
+  return success();
+}
+
 /// An init that is never read gives only a shape; it need not be computed.
 static LogicalResult dropUnreadInits(linalg::GenericOp op,
                                      PatternRewriter &rewriter) {
@@ -131,10 +140,11 @@ struct NormalizePass : moe::impl::NormalizePassBase<NormalizePass> {
     patterns.add(decomposeSoftmax);
     patterns.add(splatToFill);
     patterns.add(dropUnreadInits);
+    patterns.add(dropUsualRoundingMode);
     linalg::populateElementwiseToLinalgConversionPatterns(patterns);
     linalg::populateInlineConstantOperandsPatterns(patterns);
     populateResolveDimPatterns(patterns);
-    if (failed(applyPatternsGreedily(getOperation(), std::move(patterns))))
+    if (failed(rewriteFully(getOperation(), std::move(patterns))))
       signalPassFailure();
   }
 };

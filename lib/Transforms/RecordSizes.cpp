@@ -25,6 +25,19 @@ SmallVector<ExtentPair> moe::getEqualExtents(func::FuncOp function) {
   return pairs;
 }
 
+bool moe::haveSameRows(Value a, Value b) {
+  if (!a || !b || a == b)
+    return a && b;
+  std::optional<Extent> first = getRows(a), second = getRows(b);
+  auto function = a.getParentRegion()->getParentOfType<func::FuncOp>();
+  if (!first || !second || !function)
+    return false;
+  SmallVector<ExtentPair> pairs = getEqualExtents(function);
+  return first == second ||
+         llvm::is_contained(pairs, ExtentPair(*first, *second)) ||
+         llvm::is_contained(pairs, ExtentPair(*second, *first));
+}
+
 namespace {
 class Recorder {
 public:

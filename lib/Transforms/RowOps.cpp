@@ -92,7 +92,11 @@ static void insertCopies(Operation *op) {
     copyUnless(isStreamable(matmul.getLhs()), matmul.getLhsMutable());
     int64_t mostStride = matmul.getLayout() == Layout::InOut ? 2 : 1;
     for (OpOperand &weights : matmul.getWeightsMutable())
-      copyUnless(isStreamable(weights.get(), mostStride), weights);
+      // Their strides must be constant, which a dynamic argument's are not.
+      copyUnless(isStreamable(weights.get(), mostStride) &&
+                     cast<ShapedType>(getViewRoot(weights.get()).getType())
+                         .hasStaticShape(),
+                 weights);
   } else if (isa<func::ReturnOp>(op)) {
     // A stage writes each result straight to the caller's memory.
     llvm::SmallPtrSet<Value, 4> seen;
@@ -187,6 +191,11 @@ static LogicalResult checkGeneric(linalg::GenericOp op) {
 static LogicalResult checkOp(Operation *op) {
   if (isScalarOp(op) || isa<func::ReturnOp>(op))
     return success();
+  if (auto exchange = dyn_cast<AllToAllOp>(op);
+      exchange && exchange.getRanks() > 1)
+    return op->emitOpError("spans ")
+           << exchange.getRanks()
+           << " ranks, but only a layer on one rank can be compiled";
   if (op->getNumResults() == 0 ||
       !(isComputed(op->getResult(0)) || isViewOp(op) ||
         getSplatValue(op->getResult(0)) ||

@@ -71,15 +71,24 @@ static void dropFastMath(arith::ArithFastMathInterface op) {
                                               arith::FastMathFlags::none));
 }
 
-static void dropRounding(arith::ExtFOp widening) {
-  auto rounding = widening.getIn().getDefiningOp<arith::TruncFOp>();
-  if (!rounding || !isNarrow(rounding.getType()) ||
-      rounding.getIn().getType() != widening.getType())
-    return;
-  widening.replaceAllUsesWith(rounding.getIn());
-  widening.erase();
-  if (rounding->use_empty())
-    rounding.erase();
+static void dropRoundings(Region &body) {
+  SmallVector<arith::TruncFOp> roundings;
+  body.walk([&](arith::TruncFOp op) {
+    // A body that also reads the exact value may be after the difference.
+    if (isNarrow(op.getType()) && !op.getRoundingmode() &&
+        llvm::all_of(op.getIn().getUsers(), llvm::IsaPred<arith::TruncFOp>))
+      roundings.push_back(op);
+  });
+  for (arith::TruncFOp rounding : roundings) {
+    for (Operation *user : llvm::make_early_inc_range(rounding->getUsers()))
+      if (auto widening = dyn_cast<arith::ExtFOp>(user);
+          widening && widening.getType() == rounding.getIn().getType()) {
+        widening.replaceAllUsesWith(rounding.getIn());
+        widening.erase();
+      }
+    if (rounding->use_empty())
+      rounding.erase();
+  }
 }
 
 namespace {
@@ -93,7 +102,7 @@ struct WidenArithmeticPass
       op->getRegion(0).walk(dropFastMath);
       op->getRegion(0).walk(widen);
       if (!router.contains(op))
-        op->getRegion(0).walk(dropRounding);
+        dropRoundings(op->getRegion(0));
       else if (auto matmul = dyn_cast<MatmulStageOp>(op))
         matmul.setBatchInvariant(true);
     });

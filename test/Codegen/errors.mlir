@@ -26,3 +26,11 @@ func.func @bits(%x: tensor<4xi1>) {
 
 // expected-error @+1 {{there is no public function to compile}}
 module {}
+
+// -----
+
+func.func @directed_rounding(%x: tensor<f32>) -> tensor<bf16> {
+  // expected-error @+1 {{cannot compile a rounding mode other than to_nearest_even}}
+  %y = arith.truncf %x upward : tensor<f32> to tensor<bf16>
+  return %y : tensor<bf16>
+}

@@ -73,3 +73,11 @@ func.func @sizes_that_never_agree(%a: tensor<3x8xf32>, %b: tensor<5x8xf32>) -> t
   %z = arith.addf %x, %y : tensor<?x8xf32>
   return %z : tensor<?x8xf32>
 }
+
+// -----
+
+func.func @several_ranks(%rows: tensor<?x8xf32>, %counts: tensor<4xi32>) -> tensor<2xi32> {
+  // expected-error @+1 {{spans 2 ranks, but only a layer on one rank can be compiled}}
+  %local, %sizes = moe.all_to_all %rows, %counts ranks 2 : tensor<?x8xf32>, tensor<4xi32>
+  return %sizes : tensor<2xi32>
+}

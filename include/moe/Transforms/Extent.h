@@ -29,6 +29,10 @@ using ExtentPair = std::pair<Extent, Extent>;
 /// `--moe-record-sizes` left them.
 llvm::SmallVector<ExtentPair> getEqualExtents(mlir::func::FuncOp function);
 
+/// Whether two tensors are known to have as many rows as each other, at least
+/// once the recorded sizes have been checked.
+bool haveSameRows(mlir::Value a, mlir::Value b);
+
 /// Adds a pattern that makes `tensor.dim` read an argument, so that it does not
 /// keep an intermediate tensor alive.
 void populateResolveDimPatterns(mlir::RewritePatternSet &patterns);
