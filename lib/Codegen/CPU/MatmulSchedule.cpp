@@ -15,7 +15,7 @@ static constexpr int64_t scratchBudget = 24 << 20;
 
 /// Blocks stay tall enough for a tile of any engine, and so for results not to
 /// depend on where a group is cut.
-static constexpr int64_t leastBlockRows = 32;
+static constexpr int64_t leastBlockRows = 16;
 
 MatmulScratch::MatmulScratch(Host &host, MatmulStageOp op,
                              const MatmulPlan &plan) {
