@@ -7,7 +7,10 @@
 //    "target": "cpu",             or "cuda"
 //    "features": ["avx2", "fma"], LLVM's names of what the host CPU must have
 //    "sm": 80,                    CUDA: the least compute capability
-//    "kernels": [{"name": "k0", "threads": 128, "shared_bytes": 0}],   CUDA
+//    "exact_sm": false,           CUDA: no later one will do, as for sm_90a
+//    "kernels": [{                CUDA
+//      "name": "k0", "threads": 128, "shared_bytes": 0,
+//      "start": "after"}],        or "early" or "together"; see below
 //    "functions": [{
 //      "name": "layer",
 //      "arguments": [{
@@ -22,6 +25,11 @@
 //
 // {"argument": a, "times": n} is n times the first size of argument a, or just
 // n without "argument". The two sizes of each pair in "equal" must agree.
+//
+// A kernel starts "after" the stream's earlier work has ended. One that starts
+// "early" is a programmatic dependent launch, and waits for that work itself.
+// With "together" it starts after, as a cooperative launch, so that its blocks
+// may wait for each other.
 //
 // Function number F has the symbols `moe_run_F` and `moe_workspace_F`, and its
 // argument A, if it can be packed, `moe_pack_F_A`. A CUDA module also exports
@@ -55,6 +63,18 @@ enum MoeAbiFaultKind {
 typedef struct MoeAbiFault {
   int64_t raised, value;
 } MoeAbiFault;
+
+/// A stack of matrices, and the boxes in which a Hopper GPU copies them to and
+/// from shared memory. Sizes count elements, innermost first. A box's rows are
+/// 128 bytes, with the swizzle of that name. Loads fill with zeros past an
+/// edge.
+typedef struct MoeAbiTensorMap {
+  void *data;
+  int64_t elementBytes; ///< 2 or 4.
+  int64_t sizes[3];     ///< Each is at least 1.
+  int64_t strides[2];   ///< Of rows and of matrices, in bytes.
+  int64_t boxRows;      ///< Of one matrix.
+} MoeAbiTensorMap;
 
 typedef struct MoeAbiCall MoeAbiCall;
 
@@ -92,11 +112,15 @@ struct MoeAbiCall {
 
   /// CUDA: the device's number of multiprocessors.
   int64_t multiprocessors;
-  /// CUDA: enqueues the manifest's kernel number `kernel` on a 1-D grid, with
-  /// `count` parameters of 8 bytes. With no blocks it does nothing. After a
-  /// failure, which the runtime remembers, it does nothing for the whole call.
+  /// CUDA: enqueues the manifest's kernel number `kernel` on a 1-D grid. Its
+  /// parameters are the `maps`, each encoded in 128 bytes, and then
+  /// `arguments`. With no blocks it does nothing. After a failure, which the
+  /// runtime remembers, it does nothing for the whole call.
   void (*launch)(MoeAbiCall *call, int64_t kernel, int64_t blocks,
+                 const MoeAbiTensorMap *maps, int64_t mapCount,
                  const int64_t *arguments, int64_t count);
+  /// CUDA: enqueues the zeroing of `words` 32-bit words, which may be none.
+  void (*clear)(MoeAbiCall *call, void *data, int64_t words);
 };
 
 typedef void MoeAbiRun(MoeAbiCall *call);

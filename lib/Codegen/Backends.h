@@ -5,12 +5,15 @@
 
 #include "Host.h"
 #include "moe/Codegen/Target.h"
+#include "moe/Codegen/Tuning.h"
 
 namespace moe {
 
 std::unique_ptr<Backend> createCpuBackend(mlir::ModuleOp module,
                                           const Isa &isa);
-std::unique_ptr<Backend> createCudaBackend(mlir::ModuleOp module, int sm);
+std::unique_ptr<Backend> createCudaBackend(mlir::ModuleOp module,
+                                           const Target &target,
+                                           const Tuning &tuning);
 
 } // namespace moe
 

@@ -24,10 +24,14 @@ moe_add_library(MoECodegen
   NVIDIA/Backend.cpp
   NVIDIA/DeviceKernel.cpp
   NVIDIA/EmbedPtx.cpp
+  NVIDIA/Groups.cpp
   NVIDIA/Instructions.cpp
   NVIDIA/Matmul.cpp
   NVIDIA/MatmulPlan.cpp
   NVIDIA/Multiplier.cpp
+  NVIDIA/Plans.cpp
   NVIDIA/Routing.cpp
+  NVIDIA/Rows.cpp
   NVIDIA/SharedTile.cpp
+  NVIDIA/StagedSums.cpp
   LINK MoETransforms)

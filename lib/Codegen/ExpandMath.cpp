@@ -141,11 +141,9 @@ struct ExpandMathPass : moe::impl::ExpandMathPassBase<ExpandMathPass> {
   }
 
   void runOnOperation() override {
-    llvm::Expected<Target> machine = Target::parse(target);
-    if (!machine) {
-      emitError(getOperation().getLoc(), toString(machine.takeError()));
+    FailureOr<Target> machine = parseTarget(target, getOperation().getLoc());
+    if (failed(machine))
       return signalPassFailure();
-    }
     WalkResult result = getOperation().walk([&](LLVM::LLVMFuncOp function) {
       return WalkResult(expand(function, machine->isCuda()));
     });

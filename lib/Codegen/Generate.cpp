@@ -69,15 +69,17 @@ static void defineEntryPoints(ModuleOp output, func::FuncOp function,
 namespace {
 struct GeneratePass : moe::impl::GeneratePassBase<GeneratePass> {
   using GeneratePassBase::GeneratePassBase;
+  GeneratePass(GeneratePassOptions options, Tuning tuning)
+      : GeneratePassBase(std::move(options)), tuning(std::move(tuning)) {}
 
   LogicalResult generate(ModuleOp module) {
-    llvm::Expected<Target> machine = Target::parse(target);
-    if (!machine)
-      return emitError(module.getLoc(), toString(machine.takeError()));
+    FailureOr<Target> machine = parseTarget(target, module.getLoc());
+    if (failed(machine))
+      return failure();
     // Apart from the input, whose names could be those of generated functions.
     OwningOpRef<ModuleOp> output = ModuleOp::create(module.getLoc());
     std::unique_ptr<Backend> backend =
-        machine->isCuda() ? createCudaBackend(*output, machine->sm)
+        machine->isCuda() ? createCudaBackend(*output, *machine, tuning)
                           : createCpuBackend(*output, *machine->isa);
 
     llvm::json::Array functions;
@@ -86,8 +88,12 @@ struct GeneratePass : moe::impl::GeneratePassBase<GeneratePass> {
         continue;
       if (failed(checkPlanned(function)))
         return failure();
-      FailureOr<llvm::json::Object> entry = describeFunction(
-          function, backend->beginFunction(function, functions.size()));
+      FailureOr<SmallVector<int64_t>> packedBytes =
+          backend->beginFunction(function, functions.size());
+      if (failed(packedBytes))
+        return failure();
+      FailureOr<llvm::json::Object> entry =
+          describeFunction(function, *packedBytes);
       if (failed(entry))
         return failure();
       defineEntryPoints(*output, function, functions.size(), *backend);
@@ -114,5 +120,11 @@ struct GeneratePass : moe::impl::GeneratePassBase<GeneratePass> {
   }
 
   static constexpr StringLiteral manifestSymbol = "moe_manifest";
+  Tuning tuning;
 };
 } // namespace
+
+std::unique_ptr<Pass> moe::createGeneratePass(GeneratePassOptions options,
+                                              Tuning tuning) {
+  return std::make_unique<GeneratePass>(std::move(options), std::move(tuning));
+}

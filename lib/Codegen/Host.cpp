@@ -8,6 +8,9 @@
 using namespace mlir;
 using namespace moe;
 
+/// In an aligned workspace, each buffer starts one of a GPU's cache lines.
+static constexpr int64_t bufferAlignment = 128;
+
 static int64_t getBufferNumber(OpResult result) {
   return result.getOwner()->getAttrOfType<DenseI64ArrayAttr>(
       buffersAttrName)[result.getResultNumber()];
@@ -33,7 +36,7 @@ Host::Host(ModuleOp module, StringRef name, func::FuncOp source,
   }
   for (auto [number, bytes] : sizes) {
     bufferOffsets[number] = scratchOffset;
-    scratchOffset = scratchOffset + roundUp(bytes, MOE_ABI_ALIGNMENT);
+    scratchOffset = scratchOffset + roundUp(bytes, bufferAlignment);
   }
   workspaceBytes = scratchOffset + scratchBytes;
 }

@@ -21,10 +21,8 @@ public:
 
   /// Called before each function's stages. Returns, for each argument, the
   /// size of one packed matrix, or 0 if it is only read in place.
-  virtual llvm::SmallVector<int64_t> beginFunction(mlir::func::FuncOp function,
-                                                   unsigned number) {
-    return llvm::SmallVector<int64_t>(function.getNumArguments(), 0);
-  }
+  virtual mlir::FailureOr<llvm::SmallVector<int64_t>>
+  beginFunction(mlir::func::FuncOp function, unsigned number) = 0;
   /// The bytes of `Host::getScratch` that the stage uses while it runs.
   virtual Val getScratchBytes(Host &host, mlir::Operation *stage) { return 0; }
 

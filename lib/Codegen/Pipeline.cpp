@@ -6,6 +6,7 @@
 #include "mlir/Conversion/ArithToLLVM/ArithToLLVM.h"
 #include "mlir/Conversion/ControlFlowToLLVM/ControlFlowToLLVM.h"
 #include "mlir/Conversion/MathToLLVM/MathToLLVM.h"
+#include "mlir/Conversion/NVVMToLLVM/NVVMToLLVM.h"
 #include "mlir/Conversion/ReconcileUnrealizedCasts/ReconcileUnrealizedCasts.h"
 #include "mlir/Conversion/SCFToControlFlow/SCFToControlFlow.h"
 #include "mlir/Conversion/UBToLLVM/UBToLLVM.h"
@@ -20,19 +21,28 @@ namespace moe {
 #include "moe/Codegen/Passes.h.inc"
 } // namespace moe
 
-void moe::buildLowerPipeline(OpPassManager &pm, StringRef target) {
+FailureOr<moe::Target> moe::parseTarget(StringRef text, Location loc) {
+  llvm::Expected<Target> target = Target::parse(text);
+  if (!target)
+    return emitError(loc, toString(target.takeError()));
+  return *target;
+}
+
+void moe::buildLowerPipeline(OpPassManager &pm, StringRef target,
+                             const Tuning &tuning) {
   buildFusePipeline(pm);
   pm.addPass(createPlanMemoryPass());
-  pm.addPass(createGeneratePass({target.str()}));
+  pm.addPass(createGeneratePass({target.str()}, tuning));
   pm.addPass(createExpandMathPass({target.str()}));
   pm.addPass(createSCFToControlFlowPass());
+  pm.addPass(createConvertNVVMToLLVMPass());
   pm.addPass(createConvertVectorToLLVMPass());
   pm.addPass(createConvertMathToLLVMPass());
   pm.addPass(createArithToLLVMConversionPass());
   pm.addPass(createConvertControlFlowToLLVMPass());
   pm.addPass(createUBToLLVMConversionPass());
   pm.addPass(createReconcileUnrealizedCastsPass());
-  pm.addPass(createEmbedPtxPass());
+  pm.addPass(createEmbedPtxPass({target.str()}));
 }
 
 namespace {

@@ -85,6 +85,12 @@ public:
            [&](const Vals &) { return spreadLastColumn(); });
   }
 
+  void emitColumns(Val row, Val column, int lanes) {
+    position.indices[resultMap.getDimPosition(0)] = row;
+    moveTo(columns.back(), column, lanes);
+    computeElements();
+  }
+
 private:
   /// The op that folds the last reduction, if the team should share that loop.
   Operation *findSharedReduction() {
@@ -283,15 +289,33 @@ int64_t moe::estimateRowWork(RowStageOp op) {
   return work;
 }
 
+static void bindResults(Kernel &kernel, RowStageOp op) {
+  for (auto [value, result] :
+       llvm::zip_equal(op.getBody()->back().getOperands(), op.getResults()))
+    kernel.bindToResult(value, result);
+}
+
+bool moe::canEmitColumnsTogether(RowStageOp op) {
+  auto generic = cast<linalg::GenericOp>(*getRowOps(op).begin());
+  return generic.getIndexingMapsArray().back().isIdentity() &&
+         canVectorize(generic, 1);
+}
+
+void moe::emitColumns(Kernel &kernel, RowStageOp op, Val row, Val column,
+                      int lanes) {
+  bindResults(kernel, op);
+  GenericEmitter(kernel, cast<linalg::GenericOp>(*getRowOps(op).begin()),
+                 Team())
+      .emitColumns(row, column, lanes);
+}
+
 void moe::emitRow(Kernel &kernel, RowStageOp op, const Team &team, Val row,
                   Ptr temporaries) {
   layOutTemporaries(op, [&](Value value, int64_t offset) {
     kernel.bindToRow(
         value, temporaries.plusBytes(offset).as(getElementTypeOrSelf(value)));
   });
-  for (auto [value, result] :
-       llvm::zip_equal(op.getBody()->back().getOperands(), op.getResults()))
-    kernel.bindToResult(value, result);
+  bindResults(kernel, op);
   llvm::interleave(
       getRowOps(op),
       [&](Operation &inner) {

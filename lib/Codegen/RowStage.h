@@ -35,6 +35,13 @@ int64_t estimateRowWork(RowStageOp op);
 void emitRow(Kernel &kernel, RowStageOp op, const Team &team, Val row,
              Ptr temporaries);
 
+/// For a stage with an independent width: whether `emitColumns` can take
+/// several lanes.
+bool canEmitColumnsTogether(RowStageOp op);
+
+/// Emits `lanes` neighbouring columns of one row of such a stage.
+void emitColumns(Kernel &kernel, RowStageOp op, Val row, Val column, int lanes);
+
 } // namespace moe
 
 #endif // MOE_LIB_CODEGEN_ROWSTAGE_H

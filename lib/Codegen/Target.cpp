@@ -63,8 +63,8 @@ Expected<moe::Target> moe::Target::parse(StringRef text) {
   for (int sm : capabilities) {
     std::string name = "cuda:sm_" + std::to_string(sm);
     if (text == name || (sm >= 90 && text == name + "a"))
-      return Target{.sm = sm};
-    known += ", " + name;
+      return Target{.sm = sm, .isHopper = text == "cuda:sm_90a"};
+    known += ", " + name + (sm == 90 ? ", " + name + "a" : "");
   }
   return createStringError("unknown target '" + text + "'; the targets are " +
                            known);
@@ -98,8 +98,11 @@ std::unique_ptr<TargetMachine> moe::Target::createHostMachine() const {
   return createMachine(isa->triple, "", "+" + join(isa->getFeatures(), ",+"));
 }
 
-std::unique_ptr<TargetMachine> moe::Target::createDeviceMachine() {
-  // The kernels use nothing newer than sm_80. The driver compiles their PTX
-  // for the GPU that is present.
-  return createMachine("nvptx64-nvidia-cuda", "sm_80", "+ptx70");
+std::unique_ptr<TargetMachine> moe::Target::createDeviceMachine() const {
+  // The oldest architecture and PTX that have what the kernels use. The driver
+  // compiles them for the GPU that is present.
+  constexpr StringLiteral triple = "nvptx64-nvidia-cuda";
+  if (sm < 90)
+    return createMachine(triple, "sm_80", "+ptx70");
+  return createMachine(triple, isHopper ? "sm_90a" : "sm_90", "+ptx80");
 }

@@ -4,7 +4,8 @@
 #include "Link.h"
 #include "moe/Codegen/MachineCode.h"
 #include "moe/Codegen/Passes.h"
-#include "moe/Codegen/Target.h"
+#include "moe/Codegen/Plans.h"
+#include "moe/Transforms/Passes.h"
 
 #include "mlir/Pass/PassManager.h"
 #include "llvm/Target/TargetMachine.h"
@@ -12,19 +13,61 @@
 using namespace mlir;
 using namespace moe;
 
-FailureOr<std::string> moe::compile(ModuleOp module, StringRef targetName,
-                                    Output output) {
+/// A fused copy of `module`, or null.
+static OwningOpRef<ModuleOp> fuse(ModuleOp module) {
+  OwningOpRef<ModuleOp> fused = module.clone();
+  PassManager pm(module.getContext());
+  buildFusePipeline(pm);
+  if (failed(pm.run(*fused)))
+    return nullptr;
+  return fused;
+}
+
+static FailureOr<std::string> showPlans(ModuleOp module, const Target &target,
+                                        const Tuning &tuning) {
+  OwningOpRef<ModuleOp> fused = fuse(module);
+  if (!fused)
+    return failure();
+  std::string text;
+  llvm::raw_string_ostream stream(text);
+  for (auto function : fused->getOps<func::FuncOp>())
+    if (function.isPublic() &&
+        failed(printPlans(function, target, tuning, stream)))
+      return failure();
+  return text;
+}
+
+FailureOr<std::vector<Candidates>>
+moe::listCandidates(ModuleOp module, StringRef targetName, StringRef name,
+                    ArrayRef<int64_t> argumentRows) {
   Location nowhere = UnknownLoc::get(module.getContext());
-  llvm::Expected<Target> target = Target::parse(targetName);
-  if (!target)
-    return emitError(nowhere, toString(target.takeError()));
-  if (output == Output::PTX && !target->isCuda())
-    return emitError(nowhere, "only a CUDA target has PTX, but the target is '")
-           << targetName << "'";
+  FailureOr<Target> target = parseTarget(targetName, nowhere);
+  OwningOpRef<ModuleOp> fused = fuse(module);
+  if (failed(target) || !fused)
+    return failure();
+  auto function = fused->lookupSymbol<func::FuncOp>(name);
+  if (!function || function.getNumArguments() != argumentRows.size())
+    return emitError(nowhere, "there is no function '")
+           << name << "' with " << argumentRows.size() << " arguments";
+  return listPlans(function, *target, argumentRows);
+}
+
+FailureOr<std::string> moe::compile(ModuleOp module, StringRef targetName,
+                                    Output output, const Tuning &tuning) {
+  Location nowhere = UnknownLoc::get(module.getContext());
+  FailureOr<Target> target = parseTarget(targetName, nowhere);
+  if (failed(target))
+    return failure();
+  if ((output == Output::PTX || output == Output::Plan) && !target->isCuda())
+    return emitError(nowhere, "only a CUDA target has ")
+           << (output == Output::PTX ? "PTX" : "plans")
+           << ", but the target is '" << targetName << "'";
+  if (output == Output::Plan)
+    return showPlans(module, *target, tuning);
 
   OwningOpRef<ModuleOp> lowered = module.clone();
   PassManager pm(module.getContext());
-  buildLowerPipeline(pm, targetName);
+  buildLowerPipeline(pm, targetName, tuning);
   if (failed(pm.run(*lowered)))
     return failure();
   if (output == Output::PTX) {

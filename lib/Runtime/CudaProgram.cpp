@@ -86,7 +86,8 @@ void CudaProgram::run(MoeAbiRun *entry, const MoeAbiCall &common,
   call.faults = static_cast<MoeAbiFault *>(faults.get());
   call.multiprocessors = device.getMultiprocessors();
   call.launch = [](MoeAbiCall *base, int64_t kernel, int64_t blocks,
-                   const int64_t *arguments, int64_t count) noexcept {
+                   const MoeAbiTensorMap *, int64_t, const int64_t *arguments,
+                   int64_t count) noexcept {
     Call &call = *static_cast<Call *>(base);
     if (call.failure || blocks == 0)
       return;

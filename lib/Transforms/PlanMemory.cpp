@@ -26,6 +26,29 @@ static Operation *findLastReader(Value value) {
   return last;
 }
 
+static bool isReadBy(Value value, Operation *stage) {
+  return llvm::any_of(value.getUsers(), [&](Operation *user) {
+    return isViewOp(user) ? isReadBy(user->getResult(0), stage)
+                          : stage->isAncestor(user);
+  });
+}
+
+/// The last stage that may still touch `value`. A stage may share a launch with
+/// the next if it feeds it, and a launch may consult all of its routing.
+static Operation *findLastLaunch(Value value) {
+  Operation *last = findLastReader(value);
+  if (auto route = value.getDefiningOp<RouteOp>())
+    for (Value result : route.getResults())
+      if (Operation *reader = findLastReader(result);
+          last->isBeforeInBlock(reader))
+        last = reader;
+  Operation *next = getNextStage(last);
+  bool feedsNext = next && llvm::any_of(last->getResults(), [&](Value result) {
+                     return isReadBy(result, next);
+                   });
+  return feedsNext ? next : last;
+}
+
 namespace {
 class Planner {
 public:
@@ -40,7 +63,7 @@ public:
     Buffer need{rows.argument,
                 double(rows.times) * double(getRowBytes(cast<RankedTensorType>(
                                          value.getType()))),
-                findLastReader(value)};
+                findLastLaunch(value)};
     Buffer *best = nullptr;
     for (Buffer &buffer : buffers)
       if (buffer.argument == need.argument &&

@@ -12,10 +12,11 @@ func.func private @project(%x: !x, %w: !w) -> !x {
   return %y : !x
 }
 
-// Buffer 0 is the result. Each product's input is free after it.
+// Buffer 0 is the result. Each product's input is free after the next product.
 // CHECK-LABEL: func @a_chain_takes_turns(
 // CHECK:         moe.buffers = array<i64: 1>
 // CHECK:         moe.buffers = array<i64: 2>
+// CHECK:         moe.buffers = array<i64: 3>
 // CHECK:         moe.buffers = array<i64: 1>
 // CHECK:         moe.buffers = array<i64: 0>
 func.func @a_chain_takes_turns(%x: !x, %w: !w) -> !x {
@@ -23,5 +24,6 @@ func.func @a_chain_takes_turns(%x: !x, %w: !w) -> !x {
   %b = call @project(%a, %w) : (!x, !w) -> !x
   %c = call @project(%b, %w) : (!x, !w) -> !x
   %d = call @project(%c, %w) : (!x, !w) -> !x
-  return %d : !x
+  %e = call @project(%d, %w) : (!x, !w) -> !x
+  return %e : !x
 }

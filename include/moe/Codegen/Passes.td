@@ -31,7 +31,7 @@ def ExpandMathPass : MoE_TargetPass<"moe-expand-math"> {
   }];
 }
 
-def EmbedPtxPass : Pass<"moe-embed-ptx", "::mlir::ModuleOp"> {
+def EmbedPtxPass : MoE_TargetPass<"moe-embed-ptx"> {
   let summary = "Replaces the nested module of CUDA kernels by its PTX";
   let description = [{ Needs the kernels in the `llvm` and `nvvm` dialects. }];
 }

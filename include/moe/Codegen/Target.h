@@ -35,10 +35,11 @@ struct Target {
 
   /// For the code that the runtime calls, which on the CPU is all of it.
   std::unique_ptr<llvm::TargetMachine> createHostMachine() const;
-  static std::unique_ptr<llvm::TargetMachine> createDeviceMachine();
+  std::unique_ptr<llvm::TargetMachine> createDeviceMachine() const;
 
   const Isa *isa = nullptr; ///< Null for CUDA.
   int sm = 0;               ///< The compute capability, as in 80.
+  bool isHopper = false;    ///< sm_90a, whose code runs on no later GPU.
 };
 
 } // namespace moe

@@ -25,6 +25,14 @@ inline bool isStage(mlir::Operation *op) {
   return llvm::isa<MatmulStageOp, RowStageOp, RouteOp>(op);
 }
 
+/// The stage that runs after `op`, or null.
+inline mlir::Operation *getNextStage(mlir::Operation *op) {
+  do
+    op = op->getNextNode();
+  while (op && !isStage(op));
+  return op;
+}
+
 /// Adds `--moe-fuse`: everything from a user's layer to stages.
 void buildFusePipeline(mlir::OpPassManager &pm);
 

@@ -77,6 +77,8 @@ def PlanMemoryPass : MoE_Pass<"moe-plan-memory"> {
   let description = [{
     Needs fused IR. Gives each stage the attribute `moe.buffers`, with a number
     for each result. Results whose lifetimes do not overlap share a buffer.
+    A stage that feeds the next keeps its operands through that one, so that
+    the two can share a launch.
     Numbers below the function's count of results name those results.
   }];
 }

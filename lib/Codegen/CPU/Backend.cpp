@@ -64,8 +64,8 @@ class CpuBackend : public Backend {
 public:
   CpuBackend(ModuleOp module, const Isa &isa) : module(module), isa(isa) {}
 
-  SmallVector<int64_t> beginFunction(func::FuncOp function,
-                                     unsigned number) override {
+  FailureOr<SmallVector<int64_t>> beginFunction(func::FuncOp function,
+                                                unsigned number) override {
     packing = PackedArguments(function, isa);
     packing.defineEntryPoints(module,
                               "moe_pack_" + std::to_string(number) + "_");

@@ -1,49 +1,22 @@
-// The CUDA back end, with its row stage.
+// The CUDA back end.
 
 #include "../Backends.h"
-#include "Instructions.h"
 #include "Stages.h"
 
 using namespace mlir;
 using namespace moe;
 using namespace moe::nvidia;
 
-/// The shared memory that every GPU gives a block.
-static constexpr int64_t plainSharedBytes = 48 << 10;
-
-/// A warp takes a row. If its threads never meet, several warps share the row,
-/// so that even one token is spread over the GPU.
-static Launch generateRows(Host &host, DeviceModule &device, RowStageOp op) {
-  constexpr int lanes = 8, mostWarps = 4, mostWarpsInRow = 32;
-  int64_t temporaryBytes = getTemporaryBytes(op);
-  int warps = int(std::clamp<int64_t>(
-      plainSharedBytes / std::max<int64_t>(temporaryBytes, 1), 1, mostWarps));
-  int warpsInRow = int(std::clamp<int64_t>(getIndependentWidth(op).value_or(0) /
-                                               lanes / warpSize,
-                                           1, mostWarpsInRow));
-
-  DeviceKernel kernel(host, device, op, "", warps * warpSize);
-  KernelBuilder &kb = kernel.kb;
-  Val warpInBlock = getThreadIndex(kb) / warpSize;
-  Val warpInGrid = kb.i64(getBlockIndex(kb)) * warps + warpInBlock;
-  Warp team(kb);
-  team.lanes = lanes;
-  team.threads *= warpsInRow;
-  team.thread = team.thread + kb.i32(warpInGrid % warpsInRow) * warpSize;
-
-  Val row = warpInGrid / warpsInRow;
-  Ptr temporaries = kernel.getSharedMemory(temporaryBytes * warps) +
-                    warpInBlock * temporaryBytes;
-  kb.when(row < kernel.getRows(op.getResult(0)),
-          [&] { emitRow(kernel, op, team, row, temporaries); });
-  return kernel.finish(
-      ceilDiv(host.getRows(op.getResult(0)) * warpsInRow, warps));
-}
-
 namespace {
 class CudaBackend : public Backend {
 public:
-  CudaBackend(ModuleOp module, int sm) : device(module), sm(sm) {}
+  CudaBackend(ModuleOp module, const Target &target, const Tuning &tuning)
+      : device(module, target.sm), target(target), tuning(tuning) {}
+
+  FailureOr<SmallVector<int64_t>> beginFunction(func::FuncOp function,
+                                                unsigned) override {
+    return SmallVector<int64_t>(function.getNumArguments(), 0);
+  }
 
   void run(Host &host, MatmulStageOp op) override {
     generateMatmul(host, device, op).enqueue(host);
@@ -58,16 +31,20 @@ public:
   void describe(llvm::json::Object &manifest) override {
     manifest["target"] = "cuda";
     manifest["features"] = llvm::json::Array();
-    manifest["sm"] = sm;
+    manifest["sm"] = target.sm;
+    manifest["exact_sm"] = target.isHopper;
     manifest["kernels"] = std::move(device.kernels);
   }
 
 private:
   DeviceModule device;
-  int sm;
+  Target target;
+  const Tuning &tuning;
 };
 } // namespace
 
-std::unique_ptr<Backend> moe::createCudaBackend(ModuleOp module, int sm) {
-  return std::make_unique<CudaBackend>(module, sm);
+std::unique_ptr<Backend> moe::createCudaBackend(ModuleOp module,
+                                                const Target &target,
+                                                const Tuning &tuning) {
+  return std::make_unique<CudaBackend>(module, target, tuning);
 }

@@ -8,8 +8,9 @@
 namespace moe::nvidia {
 
 struct DeviceModule {
-  explicit DeviceModule(mlir::ModuleOp host);
+  DeviceModule(mlir::ModuleOp host, int sm);
 
+  int sm;
   mlir::ModuleOp module;
   mlir::LLVM::GlobalOp sharedMemory;
   /// The manifest's entries.
@@ -21,11 +22,22 @@ struct Launch {
   /// One of two launches, chosen at run time.
   static Launch choose(Val condition, const Launch &ifTrue,
                        const Launch &ifFalse);
+  /// The same, but it does nothing if `condition` holds.
+  Launch unless(Val condition) const;
   void enqueue(Host &host) const;
 
   Val kernel, blocks;
+  Ptr maps;
+  Val mapCount;
   Ptr arguments;
   Val count;
+};
+
+/// The host's values for a `MoeAbiTensorMap`. Strides count elements.
+struct TensorMap {
+  Ptr data;
+  Val columns, rows, matrices, rowStride, matrixStride;
+  int boxRows;
 };
 
 class DeviceKernel : public Kernel {
@@ -36,14 +48,30 @@ public:
   /// The block's shared memory, of which the kernel uses at least `bytes`.
   Ptr getSharedMemory(int64_t bytes);
 
-  Launch finish(Val blocks);
+  /// Makes `map` a parameter, and gives the address that copies take.
+  Val passMap(const TensorMap &map);
+
+  /// From sm_90 on, a kernel starts while the one before it still runs, and
+  /// waits for it before touching memory. It does so first of all, unless it
+  /// places this call itself.
+  void awaitEarlierKernels();
+  /// Has the blocks all run at once, so that they may wait for each other.
+  void startTogether() { together = true; }
+
+  /// The registers of a multiprocessor must suffice for `residentBlocks`.
+  Launch finish(Val blocks, int residentBlocks = 1);
 
 private:
   Val receive(unsigned number) override;
 
+  Ptr storeMaps();
+
   DeviceModule &device;
+  mlir::Operation *stage;
   int threads;
   int64_t sharedBytes = 0;
+  llvm::SmallVector<TensorMap> maps;
+  bool hasWaited = false, together = false;
 };
 
 } // namespace moe::nvidia

@@ -16,12 +16,17 @@ using namespace moe;
 
 namespace {
 struct EmbedPtxPass : moe::impl::EmbedPtxPassBase<EmbedPtxPass> {
+  using EmbedPtxPassBase::EmbedPtxPassBase;
+
   void runOnOperation() override {
     auto kernels = getOperation().lookupSymbol<ModuleOp>(ptxSymbol);
     if (!kernels)
       return;
+    FailureOr<Target> machine = parseTarget(target, kernels.getLoc());
+    if (failed(machine))
+      return signalPassFailure();
     FailureOr<std::string> ptx =
-        emitCode(kernels, *Target::createDeviceMachine(), CodeForm::Assembly);
+        emitCode(kernels, *machine->createDeviceMachine(), CodeForm::Assembly);
     if (failed(ptx))
       return signalPassFailure();
     kernels.erase();

@@ -5,6 +5,7 @@
 #include "../Bodies.h"
 #include "Instructions.h"
 #include "Multiplier.h"
+#include "StagedSums.h"
 #include "Stages.h"
 
 #include <numeric>
@@ -60,11 +61,8 @@ public:
           Multiplier::create(kb, plan, tile);
       finish(*multiplier, multiply(*multiplier));
     });
-
-    // The host knows no counts, so it launches for the most tiles possible.
-    Val rows = kernel.host.getRows(op);
-    Val groups = min(rows, plan.experts);
-    return kernel.finish((groups + (rows - groups) / tile.rows) * columnTiles);
+    return kernel.finish(getMostRowTiles(kernel.host, op, tile.rows) *
+                         columnTiles);
   }
 
 private:
@@ -147,48 +145,18 @@ private:
                     tile.stages, zeros, load, use);
   }
 
-  /// Each product's sums for `lanes` result columns, from a row of raw ones.
-  Vals loadSums(Ptr row, Val column, int lanes) {
-    int64_t alignment = std::min(lanes * 4, 16);
-    Vals sums;
-    if (plan.interleaved) {
-      Val both = (row + column * 2).load(2 * lanes, alignment);
-      for (int product = 0; product < 2; ++product)
-        sums.push_back(kb.shuffle(both, both, lanes,
-                                  [&](int i) { return 2 * i + product; }));
-      return sums;
-    }
-    for (int product = 0; product < plan.products; ++product)
-      sums.push_back(
-          (row + (column + product * resultColumns)).load(lanes, alignment));
-    return sums;
-  }
-
   void finish(const Multiplier &multiplier, const Vals &sums) {
     // The padding puts the rows that a warp writes at once in different banks.
-    int64_t pitch = tile.columns + 8;
-    Ptr staged =
-        kernel.getSharedMemory(tile.rows * pitch * 4).as(kb.getF32Type());
+    int pitch = tile.columns + 8;
+    Ptr memory = kernel.getSharedMemory(int64_t(tile.rows) * pitch * 4);
+    StagedSums staged{memory.as(kb.getF32Type()), pitch, resultColumns,
+                      plan.interleaved};
     multiplier.drain(sums, [&](Val row, Val column, Val values) {
-      (staged + (row * pitch + column))
-          .store(values, int64_t(values.getLanes()) * 4);
+      staged.at(row, column).store(values, int64_t(values.getLanes()) * 4);
     });
     synchronizeBlock(kb);
-
-    TensorRef result = kernel.getTensor(op);
-    int lanes = int(std::gcd(plan.width, 16 / sizeOf(result.data.element)));
-    int runs = resultColumns / lanes;
-    kb.forEach({getThreadIndex(kb), place.rows * runs, TilePlan::threads},
-               [&](Val i) {
-                 Val r = i / runs, c = i % runs * lanes;
-                 Val row = place.firstRow + r, column = firstColumn + c;
-                 kb.when(column < plan.width, [&] {
-                   Vals values = loadSums(staged + r * pitch, c, lanes);
-                   result.store({row, column},
-                                emitEpilogue(kernel, op, values,
-                                             {row, column, place.expert}));
-                 });
-               });
+    staged.finish(kernel, op, place, firstColumn, getThreadIndex(kb),
+                  TilePlan::threads);
   }
 
   DeviceKernel kernel;

@@ -1,5 +1,4 @@
-// Sorts routes by expert, and finds a block's place among the groups. Neither
-// needs the host, atomics or a second launch.
+// Sorts routes by expert, with no help from the host.
 
 #include "Instructions.h"
 #include "Stages.h"
@@ -9,49 +8,6 @@
 using namespace mlir;
 using namespace moe;
 using namespace moe::nvidia;
-
-RowTile nvidia::findRowTile(Kernel &kernel, MatmulStageOp op, int height,
-                            Val number) {
-  KernelBuilder &kb = kernel.kb;
-  Val allRows = kernel.getRows(op);
-  if (!op.getCounts()) {
-    Val first = number * height;
-    return {0, first, min(kb.i32(allRows) - first, height)};
-  }
-
-  // Each thread takes a run of experts. Sums are i64, as counts may be wrong.
-  Warp warp(kb);
-  TensorRef counts = kernel.getTensor(op.getCounts());
-  int64_t experts = counts.shape[0];
-  int64_t run = llvm::divideCeilSigned(experts, int64_t(warpSize));
-  auto loadCount = [&](Val expert) { return kb.i64(counts.load(expert)); };
-  Val first = min(warp.thread * run, experts), end = min(first + run, experts);
-  Vals own = kb.loop(
-      {first, end}, {kb.i64(0), kb.i64(0)}, [&](Val expert, const Vals &sums) {
-        Val rows = max(loadCount(expert), 0);
-        return Vals{sums[0] + rows, sums[1] + ceilDiv(rows, height)};
-      });
-  Val start = warp.sumBefore(own[0]), firstTile = warp.sumBefore(own[1]);
-  // A group that passes the last row is empty, which moves the later ones. So
-  // if there is one, the first thread goes through all the groups alone.
-  Val fits = warp.sum(own[0]) <= allRows;
-  end = select(fits, end, select(equal(warp.thread, 0), experts, 0));
-
-  // Carries the rows and tiles so far, and the tile's fields.
-  Vals found = kb.loop(
-      {first, end}, {start, firstTile, 0, 0, 0},
-      [&](Val expert, const Vals &v) {
-        Val rows = kernel.checkCount(loadCount(expert), allRows - v[0]);
-        Val offset = (number - v[1]) * height;
-        Val isHere = (offset >= 0) & (offset < rows);
-        return Vals{v[0] + rows, v[1] + ceilDiv(rows, height),
-                    select(isHere, expert, v[2]),
-                    select(isHere, kb.i32(v[0] + offset), v[3]),
-                    select(isHere, kb.i32(min(rows - offset, height)), v[4])};
-      });
-  // At most one thread found the tile; the others hold zeros.
-  return {warp.sum(found[2]), warp.sum(found[3]), warp.sum(found[4])};
-}
 
 namespace {
 /// Block e places the routes of expert e, and one more block the empty ones.

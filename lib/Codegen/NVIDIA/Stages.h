@@ -9,16 +9,7 @@ namespace moe::nvidia {
 
 Launch generateMatmul(Host &host, DeviceModule &device, MatmulStageOp op);
 Launch generateRoute(Host &host, DeviceModule &device, RouteOp op);
-
-/// Some of one expert's rows, as i32. There may be none, or fewer than none.
-struct RowTile {
-  Val expert, firstRow, rows;
-};
-
-/// Finds tile `number` when each of a stage's groups is cut into tiles of
-/// `height` rows. Every warp finds it for itself, from the counts on the
-/// device.
-RowTile findRowTile(Kernel &kernel, MatmulStageOp op, int height, Val number);
+Launch generateRows(Host &host, DeviceModule &device, RowStageOp op);
 
 } // namespace moe::nvidia
 

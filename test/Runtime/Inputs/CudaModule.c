@@ -52,7 +52,7 @@ void moe_run_0(MoeAbiCall *call) {
   int64_t arguments[] = {(int64_t)call->tensors[0], call->rowStrides[0],
                          (int64_t)call->tensors[1],
                          (int64_t)&call->faults[MoeAbiFaultExpertId]};
-  call->launch(call, 0, call->rows[0], arguments, 4);
+  call->launch(call, 0, call->rows[0], 0, 0, arguments, 4);
 }
 
 int64_t moe_workspace_0(const MoeAbiCall *call) { return 0; }

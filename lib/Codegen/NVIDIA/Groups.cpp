@@ -1,0 +1,81 @@
+// Prefix sums over the counts, by one warp.
+
+#include "Groups.h"
+#include "Instructions.h"
+
+using namespace mlir;
+using namespace moe;
+using namespace moe::nvidia;
+
+Vals nvidia::forEachGroup(
+    Kernel &kernel, MatmulStageOp op, int height, ArrayRef<Val> initial,
+    function_ref<Vals(const RowTile &, Val, const Vals &)> visit) {
+  KernelBuilder &kb = kernel.kb;
+  Warp warp(kb);
+  TensorRef counts = kernel.getTensor(op.getCounts());
+  int64_t experts = counts.shape[0];
+  // A caller's counts may be wrong, so their sums are i64.
+  bool isTrusted = op.getCounts().getDefiningOp<RouteOp>();
+  Type type = kb.getIntegerType(isTrusted ? 32 : 64);
+  auto loadCount = [&](Val expert) {
+    return kb.convert(counts.load(expert), type);
+  };
+
+  int64_t run = llvm::divideCeilSigned(experts, int64_t(warpSize));
+  Val first = min(warp.thread * run, experts), end = min(first + run, experts);
+  Val zero = kb.constant(type, 0);
+  // A constant trip count lets the loads be in flight together.
+  Vals own = kb.loop(run, {zero, zero}, [&](Val i, const Vals &sums) {
+    Val count = loadCount(min(first + i, experts - 1));
+    Val rows = select(first + i < end, max(count, 0), 0);
+    return Vals{sums[0] + rows, sums[1] + ceilDiv(rows, height)};
+  });
+  Vals carried{warp.sumBefore(own[0]), warp.sumBefore(own[1])};
+  llvm::append_range(carried, initial);
+
+  // A group that passes the last row is empty, which moves the later ones. So
+  // if there is one, the first thread goes through all the groups alone.
+  Val allRows = kernel.getRows(op);
+  if (!isTrusted)
+    end = select(warp.sum(own[0]) <= allRows, end,
+                 select(equal(warp.thread, 0), experts, 0));
+  carried = kb.loop({first, end}, carried, [&](Val expert, const Vals &v) {
+    Val rows = loadCount(expert);
+    if (!isTrusted)
+      rows = kernel.checkCount(rows, allRows - v[0]);
+    Vals next{v[0] + rows, v[1] + ceilDiv(rows, height)};
+    next.append(visit({expert, kb.i32(v[0]), kb.i32(rows)}, kb.i32(v[1]),
+                      Vals(ArrayRef(v).drop_front(2))));
+    return next;
+  });
+  return Vals(ArrayRef(carried).drop_front(2));
+}
+
+RowTile nvidia::findRowTile(Kernel &kernel, MatmulStageOp op, int height,
+                            Val number) {
+  KernelBuilder &kb = kernel.kb;
+  if (!op.getCounts()) {
+    Val first = number * height;
+    return {0, first, min(kb.i32(kernel.getRows(op)) - first, height)};
+  }
+  Vals found = forEachGroup(
+      kernel, op, height, {0, 0, 0},
+      [&](const RowTile &group, Val firstTile, const Vals &fields) {
+        Val tile = number - firstTile, offset = tile * height;
+        Val isHere = (tile >= 0) & (tile < ceilDiv(group.rows, height));
+        return Vals{
+            select(isHere, group.expert, fields[0]),
+            select(isHere, group.firstRow + offset, fields[1]),
+            select(isHere, min(group.rows - offset, height), fields[2])};
+      });
+  // At most one thread found the tile; the others hold zeros.
+  Warp warp(kb);
+  return {warp.sum(found[0]), warp.sum(found[1]), warp.sum(found[2])};
+}
+
+Val nvidia::getMostRowTiles(Host &host, MatmulStageOp op, int height) {
+  Val rows = host.getRows(op);
+  Val groups =
+      min(rows, op.getCounts() ? op.getWeightsType().getDimSize(0) : 1);
+  return groups + (rows - groups) / height;
+}

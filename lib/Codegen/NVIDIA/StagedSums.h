@@ -1,0 +1,28 @@
+// An epilogue on sums in shared memory. Whichever threads made the sums, it
+// reads its inputs and writes its result in whole runs of each row.
+
+#ifndef MOE_LIB_CODEGEN_NVIDIA_STAGEDSUMS_H
+#define MOE_LIB_CODEGEN_NVIDIA_STAGEDSUMS_H
+
+#include "Groups.h"
+
+namespace moe::nvidia {
+
+/// Rows of f32 sums. Each has `columns` for one product and then for the next,
+/// or the two products `interleaved`.
+struct StagedSums {
+  Ptr at(Val row, Val rawColumn) const {
+    return data + (row * pitch + rawColumn);
+  }
+  /// Writes the result at `place`. This is `thread` of the `threads` that do.
+  void finish(Kernel &kernel, MatmulStageOp op, const RowTile &place,
+              Val firstColumn, Val thread, int threads) const;
+
+  Ptr data;
+  int pitch, columns;
+  bool interleaved;
+};
+
+} // namespace moe::nvidia
+
+#endif // MOE_LIB_CODEGEN_NVIDIA_STAGEDSUMS_H
