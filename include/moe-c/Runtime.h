@@ -165,9 +165,22 @@ MOE_FALLIBLE MoeStatus moeFunctionGetWorkspaceSize(const MoeFunction *function,
 
 /// Checks the call and runs it, allocating nothing. On the CPU it returns when
 /// the results are written, and each thread needs 256 KB of stack. On CUDA it
-/// enqueues the kernels and does not wait.
+/// enqueues the kernels and does not wait, so the stream may be capturing.
 MOE_FALLIBLE MoeStatus moeFunctionRun(const MoeFunction *function,
                                       const MoeCall *call);
+
+/// `name` lives as long as the module. Zeroing memory counts as a kernel too,
+/// which is named "clear".
+typedef void MoeKernelCallback(void *context, const char *name,
+                               double milliseconds);
+
+/// CUDA: runs the call with events between its kernels, waits, and reports each
+/// kernel in turn. The events keep kernels from overlapping, so the times add
+/// up to more than that of a run.
+MOE_FALLIBLE MoeStatus moeFunctionProfile(const MoeFunction *function,
+                                          const MoeCall *call,
+                                          MoeKernelCallback *report,
+                                          void *context);
 
 /// Packs argument number `argument` into `packed`, a uint8 tensor of its
 /// `packedShape`, on up to `threads` threads. Of a 3-D argument, `source` may
@@ -178,6 +191,22 @@ MOE_FALLIBLE MoeStatus moeFunctionPack(const MoeFunction *function,
                                        int threads);
 
 //===----------------------------------------------------------------------===//
+// CUDA graphs, for programs that do not capture streams of their own.
+//===----------------------------------------------------------------------===//
+
+typedef struct MoeGraph MoeGraph;
+
+/// Checks the call and captures it, without running it or using its stream. The
+/// graph keeps the tensors' shapes and addresses, not their values. They, the
+/// workspace and the module must outlive its launches. On failure `*out` is
+/// NULL.
+MOE_FALLIBLE MoeStatus moeGraphCreate(const MoeFunction *function,
+                                      const MoeCall *call, MoeGraph **out);
+/// Enqueues the captured call on `stream`, and does not wait.
+MOE_FALLIBLE MoeStatus moeGraphLaunch(const MoeGraph *graph, void *stream);
+MOE_API void moeGraphDestroy(MoeGraph *graph);
+
+//===----------------------------------------------------------------------===//
 // Devices, for programs that have no other way to reach one. Each call serves
 // both the CPU and CUDA, and has finished its work when it returns.
 //===----------------------------------------------------------------------===//
@@ -185,9 +214,14 @@ MOE_FALLIBLE MoeStatus moeFunctionPack(const MoeFunction *function,
 typedef struct MoeDeviceInfo {
   char name[256];
   uint64_t availableBytes;
+  /// CUDA: the size of the L2 cache.
+  uint64_t cacheBytes;
 } MoeDeviceInfo;
 
 MOE_FALLIBLE MoeStatus moeDeviceGetInfo(DLDevice device, MoeDeviceInfo *info);
+
+/// Gives 90 if GPU number `gpu` is an sm_90. It creates no context there.
+MOE_FALLIBLE MoeStatus moeGetComputeCapability(int gpu, int *out);
 
 /// Gives memory aligned for any use here, and NULL for 0 bytes. On the CPU,
 /// large blocks are put on huge pages.
@@ -199,6 +233,8 @@ MOE_FALLIBLE MoeStatus moeDeviceUpload(DLDevice device, void *memory,
                                        const void *host, size_t bytes);
 MOE_FALLIBLE MoeStatus moeDeviceDownload(DLDevice device, void *host,
                                          const void *memory, size_t bytes);
+MOE_FALLIBLE MoeStatus moeDeviceFill(DLDevice device, void *memory,
+                                     uint8_t value, size_t bytes);
 MOE_FALLIBLE MoeStatus moeDeviceSynchronize(DLDevice device, void *stream);
 
 /// Calls `work(context)` and gives the time that it took. On CUDA, that is the

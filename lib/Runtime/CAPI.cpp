@@ -125,6 +125,14 @@ MoeStatus moeFunctionRun(const MoeFunction *function, const MoeCall *call) {
       [&] { required(function, "function")->run(*required(call, "call")); });
 }
 
+MoeStatus moeFunctionProfile(const MoeFunction *function, const MoeCall *call,
+                             MoeKernelCallback *report, void *context) {
+  return guarded([&] {
+    required(function, "function")
+        ->profile(*required(call, "call"), required(report, "report"), context);
+  });
+}
+
 MoeStatus moeFunctionPack(const MoeFunction *function, size_t argument,
                           const DLTensor *source, int64_t first,
                           const DLTensor *packed, int threads) {
@@ -133,6 +141,26 @@ MoeStatus moeFunctionPack(const MoeFunction *function, size_t argument,
         ->pack(argument, *required(source, "source"), first,
                *required(packed, "packed"), threads);
   });
+}
+
+MoeStatus moeGraphCreate(const MoeFunction *function, const MoeCall *call,
+                         MoeGraph **out) {
+  return guarded([&] {
+    *required(out, "out") = nullptr;
+    *out = new MoeGraph(
+        required(function, "function")->capture(*required(call, "call")));
+  });
+}
+
+MoeStatus moeGraphLaunch(const MoeGraph *graph, void *stream) {
+  return guarded([&] { required(graph, "graph")->launch(stream); });
+}
+
+void moeGraphDestroy(MoeGraph *graph) { delete graph; }
+
+MoeStatus moeGetComputeCapability(int gpu, int *out) {
+  return guarded(
+      [&] { *required(out, "out") = CudaDevice::findComputeCapability(gpu); });
 }
 
 MoeStatus moeDeviceGetInfo(DLDevice device, MoeDeviceInfo *info) {
@@ -170,6 +198,14 @@ MoeStatus moeDeviceDownload(DLDevice device, void *host, const void *memory,
     if (bytes)
       findDevice(device).download(required(host, "host"),
                                   required(memory, "memory"), bytes);
+  });
+}
+
+MoeStatus moeDeviceFill(DLDevice device, void *memory, uint8_t value,
+                        size_t bytes) {
+  return guarded([&] {
+    if (bytes)
+      findDevice(device).fill(required(memory, "memory"), value, bytes);
   });
 }
 

@@ -6,6 +6,7 @@ add_library(moe-runtime SHARED
   CPUFeatures.cpp
   CudaDevice.cpp
   CudaDriver.cpp
+  CudaGraph.cpp
   CudaProgram.cpp
   Function.cpp
   HostDevice.cpp

@@ -3,7 +3,6 @@
 #include "CudaDevice.h"
 
 #include <map>
-#include <memory>
 #include <mutex>
 
 using namespace moe::runtime;
@@ -19,19 +18,34 @@ const CudaDevice &CudaDevice::get(int ordinal) {
   return found->second;
 }
 
-CudaDevice::CudaDevice(int ordinal) {
+static int findHandle(int ordinal) {
+  const cuda::Driver &driver = cuda::getDriver();
   driver.init(/*flags=*/0);
-  int count, major, minor;
+  int count, handle;
   driver.countDevices(&count);
   if (ordinal < 0 || ordinal >= count)
     fail(MoeUnsupported, "there is no cuda:", ordinal,
          "; the number of GPUs is ", count);
   driver.getDevice(&handle, ordinal);
-  driver.getDeviceAttribute(&major, cuda::DeviceCapabilityMajor, handle);
-  driver.getDeviceAttribute(&minor, cuda::DeviceCapabilityMinor, handle);
-  computeCapability = major * 10 + minor;
-  driver.getDeviceAttribute(&multiprocessors, cuda::DeviceMultiprocessors,
-                            handle);
+  return handle;
+}
+
+static int getAttribute(int handle, int attribute) {
+  int value;
+  cuda::getDriver().getDeviceAttribute(&value, attribute, handle);
+  return value;
+}
+
+int CudaDevice::findComputeCapability(int ordinal) {
+  int handle = findHandle(ordinal);
+  return getAttribute(handle, cuda::DeviceCapabilityMajor) * 10 +
+         getAttribute(handle, cuda::DeviceCapabilityMinor);
+}
+
+CudaDevice::CudaDevice(int ordinal)
+    : handle(findHandle(ordinal)),
+      computeCapability(findComputeCapability(ordinal)),
+      multiprocessors(getAttribute(handle, cuda::DeviceMultiprocessors)) {
   driver.retainPrimaryContext(&context, handle);
 }
 
@@ -44,6 +58,15 @@ CudaDevice::Scope::~Scope() {
   cuda::getDriver().popContext.unchecked(&popped);
 }
 
+void CudaDevice::Release::operator()(void *resource) const {
+  try {
+    Scope scope(*device);
+    release(resource);
+  } catch (...) {
+    // The context is gone, as at exit, and has taken the resource with it.
+  }
+}
+
 MoeDeviceInfo CudaDevice::getInfo() const {
   Scope scope(*this);
   MoeDeviceInfo info{};
@@ -51,6 +74,7 @@ MoeDeviceInfo CudaDevice::getInfo() const {
   driver.getDeviceName(info.name, sizeof(info.name) - 1, handle);
   driver.getMemoryInfo(&available, &total);
   info.availableBytes = available;
+  info.cacheBytes = getAttribute(handle, cuda::DeviceL2Bytes);
   return info;
 }
 
@@ -79,6 +103,12 @@ void CudaDevice::download(void *host, const void *memory, size_t bytes) const {
   driver.download(host, const_cast<void *>(memory), bytes);
 }
 
+void CudaDevice::fill(void *memory, uint8_t value, size_t bytes) const {
+  Scope scope(*this);
+  driver.fillBytes(memory, value, bytes);
+  driver.synchronizeStream(nullptr);
+}
+
 void CudaDevice::synchronize(void *stream) const {
   Scope scope(*this);
   driver.synchronizeStream(stream);
@@ -86,18 +116,33 @@ void CudaDevice::synchronize(void *stream) const {
 
 double CudaDevice::time(void *stream, const std::function<void()> &work) const {
   Scope scope(*this);
-  auto createEvent = [&] {
-    cuda::Handle event;
-    driver.createEvent(&event, /*flags=*/0);
-    return std::unique_ptr<void, cuda::Result (*)(cuda::Handle)>(
-        event, driver.destroyEvent.unchecked);
-  };
-  auto start = createEvent(), stop = createEvent();
-  driver.recordEvent(start.get(), stream);
+  Stopwatch stopwatch(*this, stream);
   work();
-  driver.recordEvent(stop.get(), stream);
-  driver.synchronizeEvent(stop.get());
-  float milliseconds;
-  driver.getElapsedTime(&milliseconds, start.get(), stop.get());
-  return milliseconds;
+  stopwatch.lap();
+  return stopwatch.read().front();
+}
+
+Stopwatch::Stopwatch(const CudaDevice &device, void *stream)
+    : device(device), stream(stream) {
+  lap();
+}
+
+void Stopwatch::lap() {
+  const cuda::Driver &driver = cuda::getDriver();
+  cuda::Handle event;
+  driver.createEvent(&event, /*flags=*/0);
+  events.push_back(device.own(event, driver.destroyEvent));
+  driver.recordEvent(event, stream);
+}
+
+std::vector<double> Stopwatch::read() const {
+  const cuda::Driver &driver = cuda::getDriver();
+  driver.synchronizeEvent(events.back().get());
+  std::vector<double> times;
+  for (size_t i = 1; i < events.size(); ++i) {
+    float milliseconds;
+    driver.getElapsedTime(&milliseconds, events[i - 1].get(), events[i].get());
+    times.push_back(milliseconds);
+  }
+  return times;
 }

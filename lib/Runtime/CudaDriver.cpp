@@ -8,11 +8,8 @@ using namespace moe::runtime;
 
 template <typename... Parameters>
 static void resolve(void *library, cuda::Entry<Parameters...> &entry) {
-  void *address = dlsym(library, entry.symbol);
-  if (!address)
-    fail(MoeUnsupported, "the NVIDIA driver is too old: it has no ",
-         entry.symbol);
-  entry.unchecked = reinterpret_cast<decltype(entry.unchecked)>(address);
+  entry.unchecked =
+      reinterpret_cast<decltype(entry.unchecked)>(dlsym(library, entry.symbol));
 }
 
 static cuda::Driver openDriver() {
@@ -24,7 +21,11 @@ static cuda::Driver openDriver() {
   cuda::Driver driver;
 #define MOE_RESOLVE(member, ...) resolve(library, driver.member);
   MOE_CUDA_FUNCTIONS(MOE_RESOLVE)
+  MOE_CUDA_OPTIONAL_FUNCTIONS(MOE_RESOLVE)
 #undef MOE_RESOLVE
+#define MOE_REQUIRE(member, ...) driver.member.require();
+  MOE_CUDA_FUNCTIONS(MOE_REQUIRE)
+#undef MOE_REQUIRE
   return driver;
 }
 

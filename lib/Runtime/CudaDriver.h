@@ -9,7 +9,7 @@
 namespace moe::runtime::cuda {
 
 using Result = int;
-/// A context, module, function, stream or event.
+/// A context, module, function, stream, event or graph.
 using Handle = void *;
 /// The driver's CUdeviceptr is an integer of the same size.
 using Address = void *;
@@ -18,12 +18,41 @@ enum : int {
   Success = 0,
   ErrorOutOfMemory = 2,
   ErrorNoDevice = 100,
+  ErrorUnsupportedPTXVersion = 222,
   DeviceMultiprocessors = 16,
+  DeviceL2Bytes = 38,
   DeviceCapabilityMajor = 75,
   DeviceCapabilityMinor = 76,
   FunctionMaxDynamicSharedBytes = 8,
   JitErrorLog = 5,
   JitErrorLogBytes = 6,
+  LaunchCooperative = 2,
+  LaunchProgrammaticSerialization = 6,
+  MapUInt16 = 1,
+  MapUInt32 = 2,
+  MapInterleaveNone = 0,
+  MapSwizzle128 = 3,
+  MapPromote256 = 3,
+  MapFillZeros = 0,
+  StreamNonBlocking = 1,
+  CaptureThreadLocal = 1,
+};
+
+struct alignas(128) TensorMap {
+  uint64_t opaque[16];
+};
+
+/// One whose value is an int. Other values take up to 64 bytes.
+struct LaunchAttribute {
+  int id;
+  alignas(8) int value[16];
+};
+
+struct LaunchConfig {
+  unsigned grid[3], block[3], sharedBytes;
+  Handle stream;
+  const LaunchAttribute *attributes;
+  unsigned numAttributes;
 };
 
 // X(member, symbol, parameters...)
@@ -50,12 +79,31 @@ enum : int {
   X(free, cuMemFree_v2, Address)                                               \
   X(upload, cuMemcpyHtoD_v2, Address, const void *, size_t)                    \
   X(download, cuMemcpyDtoH_v2, void *, Address, size_t)                        \
+  X(fillBytes, cuMemsetD8_v2, Address, unsigned char, size_t)                  \
+  X(enqueueFill, cuMemsetD32Async, Address, unsigned, size_t, Handle)          \
+  X(createStream, cuStreamCreate, Handle *, unsigned)                          \
+  X(destroyStream, cuStreamDestroy_v2, Handle)                                 \
   X(synchronizeStream, cuStreamSynchronize, Handle)                            \
   X(createEvent, cuEventCreate, Handle *, unsigned)                            \
   X(destroyEvent, cuEventDestroy_v2, Handle)                                   \
   X(recordEvent, cuEventRecord, Handle, Handle)                                \
   X(synchronizeEvent, cuEventSynchronize, Handle)                              \
   X(getElapsedTime, cuEventElapsedTime, float *, Handle, Handle)
+
+// Only Hopper's kernels and graphs need these, so a driver may lack them.
+#define MOE_CUDA_OPTIONAL_FUNCTIONS(X)                                         \
+  X(launchWithAttributes, cuLaunchKernelEx, const LaunchConfig *, Handle,      \
+    void **, void **)                                                          \
+  X(encodeTensorMap, cuTensorMapEncodeTiled, TensorMap *, int, uint32_t,       \
+    void *, const uint64_t *, const uint64_t *, const uint32_t *,              \
+    const uint32_t *, int, int, int, int)                                      \
+  X(beginCapture, cuStreamBeginCapture_v2, Handle, int)                        \
+  X(endCapture, cuStreamEndCapture, Handle, Handle *)                          \
+  X(destroyGraph, cuGraphDestroy, Handle)                                      \
+  X(instantiateGraph, cuGraphInstantiateWithFlags, Handle *, Handle,           \
+    unsigned long long)                                                        \
+  X(destroyInstance, cuGraphExecDestroy, Handle)                               \
+  X(launchInstance, cuGraphLaunch, Handle, Handle)
 
 /// Throws what the driver has to say about `result`, which `call` returned.
 [[noreturn]] void failWith(Result result, std::string_view call,
@@ -69,6 +117,13 @@ struct Entry {
       failWith(result, symbol);
   }
 
+  /// Fails if the driver lacks the function. `advice` ends the message.
+  void require(std::string_view advice = {}) const {
+    if (!unchecked)
+      fail(MoeUnsupported, "the NVIDIA driver is too old: it has no ", symbol,
+           advice);
+  }
+
   const char *symbol;
   Result (*unchecked)(Parameters...);
 };
@@ -76,6 +131,7 @@ struct Entry {
 struct Driver {
 #define MOE_DECLARE(member, symbol, ...) Entry<__VA_ARGS__> member{#symbol};
   MOE_CUDA_FUNCTIONS(MOE_DECLARE)
+  MOE_CUDA_OPTIONAL_FUNCTIONS(MOE_DECLARE)
 #undef MOE_DECLARE
 };
 

@@ -7,7 +7,7 @@
 #include "Manifest.h"
 #include "moe/ModuleABI.h"
 
-#include <memory>
+#include <span>
 
 namespace moe::runtime {
 
@@ -17,29 +17,29 @@ public:
   CudaProgram(const CudaDevice &device, const Manifest &manifest,
               const char *ptx);
 
+  /// Is told the name of each kernel, just after it has been enqueued.
+  using Observer = std::function<void(const char *name)>;
+
+  const CudaDevice &getDevice() const { return device; }
+
   /// Completes `call` and lets `entry` enqueue its kernels on `stream`.
-  void run(MoeAbiRun *entry, const MoeAbiCall &call, void *stream) const;
+  void run(MoeAbiRun *entry, const MoeAbiCall &call, void *stream,
+           const Observer &observer = {}) const;
 
   /// Waits for `stream`, then reports and clears the faults.
   void checkFaults(void *stream) const;
 
 private:
   struct Call;
-  /// Hands a resource back to the driver.
-  struct Release {
-    void operator()(void *resource) const;
-
-    const CudaDevice *device;
-    cuda::Result (*release)(void *);
-  };
 
   void launch(void *stream, int64_t kernel, int64_t blocks,
-              const int64_t *arguments, int64_t count) const;
+              std::span<const MoeAbiTensorMap> maps,
+              std::span<const int64_t> arguments) const;
   void clearFaults() const;
 
   const CudaDevice &device;
   const Manifest &manifest;
-  std::unique_ptr<void, Release> module, faults;
+  CudaDevice::Resource module, faults;
   std::vector<cuda::Handle> kernels;
 };
 

@@ -18,6 +18,7 @@ public:
   virtual void free(void *memory) const = 0;
   virtual void upload(void *memory, const void *host, size_t bytes) const = 0;
   virtual void download(void *host, const void *memory, size_t bytes) const = 0;
+  virtual void fill(void *memory, uint8_t value, size_t bytes) const = 0;
   virtual void synchronize(void *stream) const = 0;
   virtual double time(void *stream,
                       const std::function<void()> &work) const = 0;

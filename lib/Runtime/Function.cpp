@@ -192,15 +192,41 @@ static void runOnHost(MoeAbiRun *entry, const MoeAbiCall &common,
   reportFaults(faults);
 }
 
-void MoeFunction::run(const MoeCall &call) const {
+/// A call that has passed every check, in the form that generated code takes.
+class MoeFunction::CheckedCall {
+public:
+  CheckedCall(const MoeFunction &function, const MoeCall &call);
+
+  /// For work that makes no sense on the CPU.
+  const CudaProgram &requireProgram(const char *work) const {
+    if (!program)
+      refuse("only a call on CUDA can be ", work);
+    return *program;
+  }
+
   StackMemory memory;
-  CallSizes sizes(spec, call, &memory);
+  MoeAbiCall abiCall;
+  /// Null for the CPU.
+  const CudaProgram *program;
+
+private:
+  CallSizes sizes;
+  std::pmr::vector<void *> data{&memory};
+  std::pmr::vector<int64_t> rowStrides{&memory};
+};
+
+MoeFunction::CheckedCall::CheckedCall(const MoeFunction &function,
+                                      const MoeCall &call)
+    : sizes(function.spec, call, &memory) {
+  const FunctionSpec &spec = function.spec;
   checkCount(spec, "results", call.results, call.numResults,
              spec.results.size());
-  DLDevice device = chooseDevice(module.getManifest().deviceType, call);
+  DLDevice device =
+      chooseDevice(function.module.getManifest().deviceType, call);
 
+  size_t numTensors = function.tensors.size();
   std::pmr::vector<Region> regions(&memory);
-  regions.reserve(tensors.size() + 1);
+  regions.reserve(numTensors + 1);
   for (size_t i = 0; i < call.numArguments; ++i) {
     const TensorSpec &argument = spec.arguments[i];
     Placement placement{.device = device,
@@ -216,8 +242,8 @@ void MoeFunction::run(const MoeCall &call) const {
     regions.push_back(locate(result.label, call.results[i], {device}));
   }
 
-  MoeAbiCall abiCall = sizes.startCall(call.threads);
-  size_t workspaceBytes = workspaceEntry(&abiCall);
+  abiCall = sizes.startCall(call.threads);
+  size_t workspaceBytes = function.workspaceEntry(&abiCall);
   if (call.workspaceBytes < workspaceBytes)
     refuse("the workspace has ", call.workspaceBytes,
            " bytes, but this call needs ", workspaceBytes);
@@ -227,19 +253,48 @@ void MoeFunction::run(const MoeCall &call) const {
     for (size_t other = 0; other < written; ++other)
       regions[written].checkDisjointFrom(regions[other]);
 
-  std::pmr::vector<void *> data(tensors.size(), &memory);
-  std::pmr::vector<int64_t> rowStrides(tensors.size(), &memory);
-  for (size_t i = 0; i < tensors.size(); ++i) {
+  data.resize(numTensors);
+  rowStrides.resize(numTensors);
+  for (size_t i = 0; i < numTensors; ++i) {
     data[i] = regions[i].data;
     rowStrides[i] = regions[i].rowStride;
   }
   abiCall.tensors = data.data();
   abiCall.rowStrides = rowStrides.data();
   abiCall.workspace = call.workspace;
-  if (const CudaProgram *program = module.prepare(device))
-    program->run(runEntry, abiCall, call.stream);
+  program = function.module.prepare(device);
+}
+
+void MoeFunction::run(const MoeCall &call) const {
+  CheckedCall checked(*this, call);
+  if (checked.program)
+    checked.program->run(runEntry, checked.abiCall, call.stream);
   else
-    runOnHost(runEntry, abiCall, &memory);
+    runOnHost(runEntry, checked.abiCall, &checked.memory);
+}
+
+void MoeFunction::profile(const MoeCall &call, MoeKernelCallback *report,
+                          void *context) const {
+  CheckedCall checked(*this, call);
+  const CudaProgram &program = checked.requireProgram("profiled");
+  CudaDevice::Scope scope(program.getDevice());
+  std::vector<const char *> names;
+  Stopwatch stopwatch(program.getDevice(), call.stream);
+  program.run(runEntry, checked.abiCall, call.stream, [&](const char *name) {
+    stopwatch.lap();
+    names.push_back(name);
+  });
+  std::vector<double> times = stopwatch.read();
+  for (size_t i = 0; i < names.size(); ++i)
+    report(context, names[i], times[i]);
+}
+
+MoeGraph MoeFunction::capture(const MoeCall &call) const {
+  CheckedCall checked(*this, call);
+  const CudaProgram &program = checked.requireProgram("captured");
+  return MoeGraph(program.getDevice(), [&](void *stream) {
+    program.run(runEntry, checked.abiCall, stream);
+  });
 }
 
 static void packMatrices(const int64_t *arguments, int64_t thread,

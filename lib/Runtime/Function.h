@@ -3,6 +3,7 @@
 #ifndef MOE_RUNTIME_FUNCTION_H
 #define MOE_RUNTIME_FUNCTION_H
 
+#include "CudaGraph.h"
 #include "Manifest.h"
 #include "moe/ModuleABI.h"
 
@@ -16,10 +17,15 @@ struct MoeFunction {
   void getResultShape(const MoeCall &call, size_t result, int64_t *shape) const;
   size_t getWorkspaceSize(const MoeCall &call) const;
   void run(const MoeCall &call) const;
+  void profile(const MoeCall &call, MoeKernelCallback *report,
+               void *context) const;
+  MoeGraph capture(const MoeCall &call) const;
   void pack(size_t argument, const DLTensor &source, int64_t first,
             const DLTensor &packed, int threads) const;
 
 private:
+  class CheckedCall;
+
   const MoeModule &module;
   const moe::runtime::FunctionSpec &spec;
   MoeAbiRun *runEntry;

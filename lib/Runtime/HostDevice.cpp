@@ -66,6 +66,10 @@ public:
     std::memmove(host, memory, bytes);
   }
 
+  void fill(void *memory, uint8_t value, size_t bytes) const override {
+    std::memset(memory, value, bytes);
+  }
+
   void synchronize(void *stream) const override {}
 
   double time(void *stream, const std::function<void()> &work) const override {

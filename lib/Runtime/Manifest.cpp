@@ -84,6 +84,17 @@ static FunctionSpec readFunction(const json &object, DLDeviceType device) {
   return function;
 }
 
+static KernelSpec::Start readStart(const json &kernel) {
+  std::string start = kernel.value("start", "after");
+  if (start == "after")
+    return KernelSpec::Start::After;
+  if (start == "early")
+    return KernelSpec::Start::Early;
+  if (start == "together")
+    return KernelSpec::Start::Together;
+  malformed("a kernel's start is '", start, "'");
+}
+
 /// The CPU target that has `features`. Each instruction set includes the
 /// lesser ones, so it is known by the feature that it adds.
 static std::string nameCPUTarget(const std::vector<std::string> &features) {
@@ -114,12 +125,15 @@ static Manifest readManifest(const json &object) {
   } else if (manifest.target == "cuda") {
     manifest.deviceType = kDLCUDA;
     manifest.computeCapability = readInteger(object, "sm", 0, INT_MAX);
-    manifest.target += concat(":sm_", manifest.computeCapability);
+    manifest.isExact = object.value("exact_sm", false);
+    manifest.target +=
+        concat(":sm_", manifest.computeCapability, manifest.isExact ? "a" : "");
     for (const json &kernel : object.at("kernels"))
       manifest.kernels.push_back(
           {kernel.at("name").get<std::string>(),
            int(readInteger(kernel, "threads", 1, INT_MAX)),
-           int(readInteger(kernel, "shared_bytes", 0, INT_MAX))});
+           int(readInteger(kernel, "shared_bytes", 0, INT_MAX)),
+           readStart(kernel)});
   } else {
     malformed("the target is '", manifest.target, "'");
   }

@@ -40,8 +40,11 @@ struct FunctionSpec {
 };
 
 struct KernelSpec {
+  enum class Start { After, Early, Together };
+
   std::string name;
   int threads, sharedBytes;
+  Start start;
 };
 
 struct Manifest {
@@ -53,6 +56,8 @@ struct Manifest {
   std::string target;
   std::vector<std::string> features;
   int computeCapability = 0;
+  /// Whether no later compute capability will do.
+  bool isExact = false;
   std::vector<KernelSpec> kernels;
   std::vector<FunctionSpec> functions;
 };

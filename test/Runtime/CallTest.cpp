@@ -106,6 +106,15 @@ TEST_F(Call, GivesSizesWithoutData) {
   EXPECT_EQ(bytes, 64u * moeGetDefaultThreads());
 }
 
+TEST_F(Call, IsNeitherCapturedNorProfiled) {
+  MoeGraph *graph;
+  EXPECT_REFUSED(moeGraphCreate(function, &call, &graph),
+                 "only a call on CUDA can be captured");
+  auto ignore = [](void *, const char *, double) {};
+  EXPECT_REFUSED(moeFunctionProfile(function, &call, ignore, nullptr),
+                 "only a call on CUDA can be profiled");
+}
+
 TEST_F(Call, ReportsAFaultOnce) {
   ids[1] = -2;
   EXPECT_FAILS(run(), MoeDataFault, "an expert id of -2 is out of range");

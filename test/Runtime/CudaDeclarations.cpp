@@ -5,6 +5,7 @@
 
 #include "Runtime/CudaDriver.h"
 
+#include <cstddef>
 #include <cuda.h>
 #include <type_traits>
 
@@ -15,6 +16,10 @@ template <typename Ours, typename Theirs>
 constexpr bool agrees() {
   if constexpr (std::is_same_v<Ours, Theirs>)
     return true;
+  else if constexpr (std::is_same_v<Ours, TensorMap>)
+    return std::is_same_v<Theirs, CUtensorMap>;
+  else if constexpr (std::is_same_v<Ours, const LaunchConfig>)
+    return std::is_same_v<Theirs, const CUlaunchConfig>;
   else if constexpr (std::is_same_v<Ours, void *>)
     return std::is_same_v<Theirs, CUdeviceptr> ||
            (std::is_pointer_v<Theirs> &&
@@ -34,6 +39,28 @@ constexpr bool agree(Entry<Ours...>, CUresult (*)(Theirs...)) {
 #define MOE_CHECK(member, symbol, ...)                                         \
   static_assert(agree(Entry<__VA_ARGS__>(), decltype (&symbol)()));
 MOE_CUDA_FUNCTIONS(MOE_CHECK)
+MOE_CUDA_OPTIONAL_FUNCTIONS(MOE_CHECK)
+
+template <typename Ours, typename Theirs>
+constexpr bool canStandFor =
+    sizeof(Ours) == sizeof(Theirs) && alignof(Ours) >= alignof(Theirs);
+
+static_assert(canStandFor<TensorMap, CUtensorMap>);
+static_assert(canStandFor<LaunchAttribute, CUlaunchAttribute>);
+static_assert(canStandFor<LaunchConfig, CUlaunchConfig>);
+
+#define MOE_CHECK_FIELD(Name, ours, theirs)                                    \
+  static_assert(offsetof(Launch##Name, ours) ==                                \
+                offsetof(CUlaunch##Name, theirs))
+MOE_CHECK_FIELD(Attribute, id, id);
+MOE_CHECK_FIELD(Attribute, value, value.cooperative);
+MOE_CHECK_FIELD(Attribute, value, value.programmaticStreamSerializationAllowed);
+MOE_CHECK_FIELD(Config, grid, gridDimX);
+MOE_CHECK_FIELD(Config, block, blockDimX);
+MOE_CHECK_FIELD(Config, sharedBytes, sharedMemBytes);
+MOE_CHECK_FIELD(Config, stream, hStream);
+MOE_CHECK_FIELD(Config, attributes, attrs);
+MOE_CHECK_FIELD(Config, numAttributes, numAttrs);
 
 static_assert(Success == int(CUDA_SUCCESS));
 static_assert(ErrorOutOfMemory == int(CUDA_ERROR_OUT_OF_MEMORY));
@@ -48,5 +75,19 @@ static_assert(FunctionMaxDynamicSharedBytes ==
               int(CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES));
 static_assert(JitErrorLog == int(CU_JIT_ERROR_LOG_BUFFER));
 static_assert(JitErrorLogBytes == int(CU_JIT_ERROR_LOG_BUFFER_SIZE_BYTES));
+static_assert(ErrorUnsupportedPTXVersion ==
+              int(CUDA_ERROR_UNSUPPORTED_PTX_VERSION));
+static_assert(DeviceL2Bytes == int(CU_DEVICE_ATTRIBUTE_L2_CACHE_SIZE));
+static_assert(LaunchCooperative == int(CU_LAUNCH_ATTRIBUTE_COOPERATIVE));
+static_assert(LaunchProgrammaticSerialization ==
+              int(CU_LAUNCH_ATTRIBUTE_PROGRAMMATIC_STREAM_SERIALIZATION));
+static_assert(MapUInt16 == int(CU_TENSOR_MAP_DATA_TYPE_UINT16));
+static_assert(MapUInt32 == int(CU_TENSOR_MAP_DATA_TYPE_UINT32));
+static_assert(MapInterleaveNone == int(CU_TENSOR_MAP_INTERLEAVE_NONE));
+static_assert(MapSwizzle128 == int(CU_TENSOR_MAP_SWIZZLE_128B));
+static_assert(MapPromote256 == int(CU_TENSOR_MAP_L2_PROMOTION_L2_256B));
+static_assert(MapFillZeros == int(CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE));
+static_assert(StreamNonBlocking == int(CU_STREAM_NON_BLOCKING));
+static_assert(CaptureThreadLocal == int(CU_STREAM_CAPTURE_MODE_THREAD_LOCAL));
 
 #endif

@@ -21,9 +21,13 @@ struct Buffers {
     EXPECT_FALSE(moeDeviceFree(gpu, result.data));
   }
 
-  MoeStatus run(const MoeFunction *function, int32_t a, int32_t b, int32_t c) {
+  void upload(int32_t a, int32_t b, int32_t c) {
     int32_t values[12] = {a, 9, 9, 9, b, 9, 9, 9, c};
     EXPECT_FALSE(moeDeviceUpload(gpu, ids.data, values, sizeof(values)));
+  }
+
+  MoeStatus run(const MoeFunction *function, int32_t a, int32_t b, int32_t c) {
+    upload(a, b, c);
     return moeFunctionRun(function, &call);
   }
 
@@ -75,6 +79,27 @@ TEST_F(Cuda, LaunchesNothingForNoTokens) {
   ASSERT_OK(checkFaults());
 }
 
+TEST_F(Cuda, ClearsMemoryInOrder) {
+  ASSERT_OK(load(readModule(), "all_but_last"));
+  ASSERT_OK(moeDeviceFill(gpu, result.data, 0xFF, 12));
+  EXPECT_THAT(download(), ElementsAre(-1, -1, -1));
+  ASSERT_OK(run(function, 2, 1, 1));
+  EXPECT_THAT(download(), ElementsAre(2, 1, 0));
+}
+
+TEST_F(Cuda, ProfilesEachKernel) {
+  ASSERT_OK(load(readModule(), "all_but_last"));
+  upload(1, 2, 1);
+  std::vector<std::string> names;
+  auto note = [](void *list, const char *name, double milliseconds) {
+    static_cast<decltype(names) *>(list)->push_back(name);
+    EXPECT_GE(milliseconds, 0);
+  };
+  ASSERT_OK(moeFunctionProfile(function, &call, note, &names));
+  EXPECT_THAT(names, ElementsAre("clear", "copy"));
+  EXPECT_THAT(download(), ElementsAre(1, 2, 0));
+}
+
 TEST_F(Cuda, KeepsAFaultUntilItIsQueried) {
   ASSERT_OK(run(function, 0, 4, 1));
   ASSERT_OK(run(function, 0, 1, 2));
@@ -115,6 +140,17 @@ TEST_F(Cuda, RefusesAGridPastTheLimit) {
 TEST_F(Cuda, RefusesAnOlderGPU) {
   EXPECT_FAILS(prepareEdited(R"("sm": 80)", R"("sm": 990)"), MoeUnsupported,
                "the module needs sm_990 or later");
+}
+
+TEST_F(Cuda, RefusesALaterGPUForAnExactTarget) {
+  EXPECT_FAILS(prepareEdited(R"("sm": 80)", R"("sm": 75, "exact_sm": true)"),
+               MoeUnsupported, "compile the layer again with --target cuda");
+  EXPECT_STREQ(moeModuleGetInfo(module.get())->target, "cuda:sm_75a");
+}
+
+TEST_F(Cuda, RefusesAnUnknownStart) {
+  EXPECT_FAILS(load(editModule("65536", R"(65536, "start": "soon")")),
+               MoeInvalidModule, "start is 'soon'");
 }
 
 TEST_F(Cuda, ReportsDriverRefusals) {

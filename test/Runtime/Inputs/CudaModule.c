@@ -1,5 +1,5 @@
 // A CUDA module written by hand. It copies the first id of each row, and raises
-// a fault for one of 3 or more.
+// a fault for one of 3 or more. A second function gives 0 for the last row.
 
 #include "moe/ModuleABI.h"
 
@@ -16,7 +16,11 @@ const char moe_manifest[1024] = TEXT(
      "arguments": [{"name": "ids", "dtype": "i32", "shape": [-1, 2], "max_rows": 9999999999}],
      "results": [
        {"name": "first", "dtype": "i32", "shape": [-1], "rows": {"argument": 0, "times": 1}}],
-     "equal": []}]});
+     "equal": []},
+    {"name": "all_but_last",
+     "arguments": [{"name": "ids", "dtype": "i32", "shape": [-1, 2], "max_rows": 9}],
+     "results": [
+       {"name": "first", "dtype": "i32", "shape": [-1], "rows": {"argument": 0, "times": 1}}]}]});
 // clang-format on
 
 const char moe_source[] = "";
@@ -48,13 +52,22 @@ const char moe_ptx[2048] =
     "  ret;\n"
     "}\n";
 
-void moe_run_0(MoeAbiCall *call) {
+static void copy(MoeAbiCall *call, int64_t rows) {
   int64_t arguments[] = {(int64_t)call->tensors[0], call->rowStrides[0],
                          (int64_t)call->tensors[1],
                          (int64_t)&call->faults[MoeAbiFaultExpertId]};
-  call->launch(call, 0, call->rows[0], 0, 0, arguments, 4);
+  call->launch(call, 0, rows, 0, 0, arguments, 4);
+}
+
+void moe_run_0(MoeAbiCall *call) { copy(call, call->rows[0]); }
+
+void moe_run_1(MoeAbiCall *call) {
+  call->clear(call, 0, 0);
+  call->clear(call, call->tensors[1], call->rows[0]);
+  copy(call, call->rows[0] - 1);
 }
 
 int64_t moe_workspace_0(const MoeAbiCall *call) { return 0; }
+int64_t moe_workspace_1(const MoeAbiCall *call) { return 0; }
 
 // NOLINTEND(readability-identifier-naming)
