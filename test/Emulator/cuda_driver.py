@@ -1,11 +1,35 @@
 """A small ctypes wrapper round the CUDA driver, real or emulated."""
 
 import ctypes
-from ctypes import byref, c_char_p, c_size_t, c_uint64, c_void_p
+from ctypes import byref, c_char_p, c_int, c_size_t, c_uint, c_uint64, c_void_p
+from typing import NamedTuple
 
 import numpy as np
 
 MAX_DYNAMIC_SHARED_SIZE_BYTES = 8
+COOPERATIVE, DEPENDENT = 2, 6  # Launch attributes.
+
+
+class LaunchAttribute(ctypes.Structure):
+    _fields_ = [("id", c_uint64), ("value", c_int), ("rest", c_int * 15)]
+
+
+class LaunchConfig(ctypes.Structure):
+    _fields_ = [
+        ("sizes", c_uint * 6),
+        ("shared", c_uint),
+        ("stream", c_void_p),
+        ("attributes", ctypes.POINTER(LaunchAttribute)),
+        ("count", c_uint),
+    ]
+
+
+class Tiled(NamedTuple):
+    """An array passed as a tensor map. `box` is outermost first; `swizzle` is a driver code."""
+
+    array: np.ndarray
+    box: list
+    swizzle: int = 0
 
 
 class CudaError(Exception):
@@ -54,21 +78,43 @@ class Driver:
         module = self.get(c_void_p, "cuModuleLoadData", ptx.encode())
         return self.get(c_void_p, "cuModuleGetFunction", module, name.encode())
 
-    def launch(self, function, grid, block, arguments=(), shared=0):
+    def encode(self, pointer, tiled):
+        """Returns a tensor map for a copy of `tiled.array` at `pointer`."""
+        array, box, swizzle = tiled
+        storage = ctypes.create_string_buffer(192)
+        result = (ctypes.c_char * 128).from_buffer(storage, -ctypes.addressof(storage) % 64)
+        unsigned_type = {1: 0, 2: 1, 4: 2}[array.itemsize]
+        sizes, strides = ((c_uint64 * 5)(*x) for x in (array.shape[::-1], array.strides[-2::-1]))
+        box, steps = (c_uint * 5)(*box[::-1]), (c_uint * 5)(*[1] * 5)
+        self.cuTensorMapEncodeTiled(
+            result, unsigned_type, array.ndim, pointer, sizes, strides, box, steps, 0, swizzle, 0, 0
+        )
+        return result
+
+    def launch(self, function, grid, block, arguments=(), shared=0, stream=None, attributes=()):
         """`grid` and `block` have up to three sizes; `arguments` are ctypes values."""
         pointers = (c_void_p * len(arguments))(*map(ctypes.addressof, arguments))
         sizes = [*grid, 1, 1][:3] + [*block, 1, 1][:3]
-        self.cuLaunchKernel(function, *sizes, shared, None, pointers, None)
+        if not attributes:
+            self.cuLaunchKernel(function, *sizes, shared, stream, pointers, None)
+            return
+        enabled = (LaunchAttribute * len(attributes))(*((name, 1) for name in attributes))
+        config = LaunchConfig(tuple(sizes), shared, stream, enabled, len(enabled))
+        self.cuLaunchKernelEx(byref(config), function, pointers, None)
 
     def run(self, ptx, name, grid, block, arguments, shared=0):
-        """Runs a kernel on numpy arrays and scalars, and returns the arrays afterwards."""
+        """Runs a kernel on numpy arrays, `Tiled` ones and scalars, and returns the arrays after."""
         function = self.load(ptx, name)
         self.cuFuncSetAttribute(function, MAX_DYNAMIC_SHARED_SIZE_BYTES, shared)
-        values = [
-            self.upload(a) if a.ndim else ctypes.create_string_buffer(a.tobytes())
-            for a in arguments
-        ]
+        values, uploaded = [], []
+        for argument in arguments:
+            array = argument.array if isinstance(argument, Tiled) else argument
+            if not array.ndim:
+                values.append(ctypes.create_string_buffer(array.tobytes()))
+                continue
+            pointer = self.upload(array)
+            uploaded.append((pointer, array.shape, array.dtype))
+            values.append(pointer if array is argument else self.encode(pointer, argument))
         self.launch(function, grid, block, values, shared)
         self.cuCtxSynchronize()
-        pairs = zip(arguments, values, strict=True)
-        return [self.download(v, a.shape, a.dtype) for a, v in pairs if a.ndim]
+        return [self.download(*array) for array in uploaded]

@@ -3,17 +3,13 @@
 Then plants mistakes in that PTX, and checks that each is reported.
 """
 
-import functools
-import re
-
 import numpy as np
 import pytest
 import triton
 import triton.language as tl
-from emulation import EmulatorFault, run_kernel
+from emulation import EmulatorFault
 from ml_dtypes import bfloat16
-from triton.backends.compiler import GPUTarget
-from triton.compiler import ASTSource
+from triton_launcher import compile_kernel, launch, replace
 
 DTYPES = {"bf16": bfloat16, "fp16": np.float16}
 
@@ -52,28 +48,6 @@ def integer_statistics(x, sums, ordered, counts, largest):
     tl.store(largest, tl.argmax(values, 0))
 
 
-@functools.cache
-def compile_kernel(kernel, types, multiples_of_16=(), **constants):
-    types = types.split() + ["constexpr"] * len(constants)
-    signature = dict(zip(kernel.arg_names, types, strict=True))
-    hints = {
-        (index,): [["tt.divisibility", 16]]
-        for index, (name, kind) in enumerate(signature.items())
-        if kind.startswith("*") or name in multiples_of_16
-    }
-    source = ASTSource(kernel, signature, constants, hints)
-    options = {"num_warps": 4, "num_stages": 3}
-    return triton.compile(source, GPUTarget("cuda", 80, 32), options)
-
-
-def launch(compiled, grid, arguments, edit=str, seed=0):
-    scratch = [np.uint64(0)] * 2  # Triton appends two pointers that these kernels do not use.
-    ptx, shared = edit(compiled.asm["ptx"]), compiled.metadata.shared
-    return run_kernel(
-        ptx, compiled.name, grid, [128], arguments + scratch, shared, ["--seed", seed]
-    )
-
-
 def compile_matmul(dtype="bf16", transposed=True, result="fp32"):
     types = f"*{dtype} *{dtype} *{result} i32 i32 i32"
     return compile_kernel(matmul, types, ("n", "k"), TRANSPOSED=transposed)
@@ -107,7 +81,7 @@ def test_pipelined_matmul(dtype, transposed, result):
         assert opcode in ptx
     assert (".trans" in ptx) != transposed
     for seed in range(2):
-        actual, expected = run_matmul(dtype, transposed, result, seed=seed)
+        actual, expected = run_matmul(dtype, transposed, result, options=["--seed", seed])
         np.testing.assert_array_equal(actual, expected)
 
 
@@ -134,15 +108,6 @@ def test_scan_sort_histogram_and_argmax():
     assert largest == np.argmax(x)
 
 
-def replace(pattern, replacement, count=0):
-    def edit(ptx):
-        edited, matches = re.subn(pattern, replacement, ptx, count=count)
-        assert matches
-        return edited
-
-    return edit
-
-
 @pytest.mark.parametrize("seed", range(2))
 @pytest.mark.parametrize(
     "edit, report",
@@ -160,7 +125,7 @@ def replace(pattern, replacement, count=0):
 def test_mistake_planted_in_matmul(edit, report, seed):
     place = r"kernel 'matmul', block \(\d,\d,0\), thread \(\d+,0,0\), PTX line \d+: .*"
     with pytest.raises(EmulatorFault, match=place + report):
-        run_matmul(edit=edit, seed=seed)
+        run_matmul(edit=edit, options=["--seed", seed])
 
 
 def test_barrier_removed_from_softmax():

@@ -1,20 +1,33 @@
 add_library(MoEEmulatedDriver SHARED
   Driver/Context.cpp
   Driver/Device.cpp
+  Driver/Graph.cpp
+  Driver/Launch.cpp
   Driver/Memory.cpp
   Driver/Module.cpp
   Driver/Stream.cpp
+  Driver/TensorMap.cpp
+  Instructions/BulkCopy.cpp
   Instructions/Compare.cpp
   Instructions/Control.cpp
   Instructions/Convert.cpp
+  Instructions/Copy.cpp
   Instructions/Float.cpp
   Instructions/Integer.cpp
   Instructions/Matrix.cpp
   Instructions/Memory.cpp
+  Instructions/Synchronize.cpp
+  Instructions/Warpgroup.cpp
   Machine/Block.cpp
+  Machine/GlobalHistory.cpp
   Machine/GlobalMemory.cpp
+  Machine/Grid.cpp
+  Machine/MemoryBarrier.cpp
+  Machine/Ordering.cpp
   Machine/SharedMemory.cpp
   Machine/Warp.cpp
+  Machine/WarpOrder.cpp
+  Machine/WgmmaRegisters.cpp
   Ptx/Lexer.cpp
   Ptx/Parser.cpp
   Ptx/Statement.cpp
@@ -25,6 +38,9 @@ target_include_directories(MoEEmulatedDriver PRIVATE .)
 target_compile_options(MoEEmulatedDriver PRIVATE
   -O2 -fwrapv -ffp-contract=off -fno-math-errno
   $<$<STREQUAL:${CMAKE_SYSTEM_PROCESSOR},x86_64>:-march=x86-64-v3>)
+# Products of 16-bit floats are exact in f32, so fusing them changes no sum.
+set_source_files_properties(Instructions/Warpgroup.cpp PROPERTIES
+  COMPILE_OPTIONS -ffp-contract=fast)
 # Callers declare the entry points with types of their own.
 target_compile_options(MoEEmulatedDriver PRIVATE
   $<$<CXX_COMPILER_ID:Clang>:-fno-sanitize=function>)

@@ -21,13 +21,18 @@ enum class Status {
   NoBinaryForGpu = 209,
   InvalidPtx = 218,
   InvalidHandle = 400,
+  IllegalState = 401,
   NotFound = 500,
   IllegalAddress = 700,
   LaunchTimeout = 702,
   IllegalInstruction = 715,
   MisalignedAddress = 716,
   LaunchFailed = 719,
+  CooperativeLaunchTooLarge = 720,
   NotSupported = 801,
+  CaptureUnsupported = 900,
+  CaptureInvalidated = 901,
+  CaptureImplicit = 906,
 };
 
 struct Hex {

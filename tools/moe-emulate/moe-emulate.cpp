@@ -23,10 +23,12 @@ static constexpr const char *usage =
     R"(usage: moe-emulate [OPTION...] COMMAND...
 Runs COMMAND on an emulated NVIDIA GPU.
 
-  --arch NAME     sm_80 (the default), sm_86, sm_89 or sm_90a
-  --seed N        chooses the order of blocks, warps and asynchronous copies
-  --step-limit N  instructions after which a warp counts as hung
-  --trace FILE    logs each launch, copy and synchronisation
+  --arch NAME          sm_80 (the default), sm_86, sm_89 or sm_90a
+  --multiprocessors N  replaces the architecture's count
+  --completion WHEN    of asynchronous work: early, late or mixed (the default)
+  --seed N             chooses the order of blocks, warps and asynchronous work
+  --step-limit N       instructions after which a warp counts as hung
+  --trace FILE         logs each launch, copy and synchronisation
 )";
 
 using Options = std::map<std::string, std::string>;
@@ -38,10 +40,9 @@ template <typename... Parts>
 
 /// Reads the options and leaves `arguments` at the command.
 static Options parseOptions(char **&arguments) {
-  Options options = {{"--arch", "sm_80"},
-                     {"--seed", "0"},
-                     {"--step-limit", "200000000"},
-                     {"--trace", ""}};
+  Options options = {{"--arch", "sm_80"},           {"--multiprocessors", ""},
+                     {"--completion", "mixed"},     {"--seed", "0"},
+                     {"--step-limit", "200000000"}, {"--trace", ""}};
   while (*arguments && **arguments == '-') {
     std::string argument = *arguments++;
     if (argument == "--")
@@ -62,23 +63,35 @@ static Options parseOptions(char **&arguments) {
   return options;
 }
 
-static const char *getNumber(const Options &options, const char *name) {
+static void exportNumber(const char *variable, const Options &options,
+                         const char *name, uint64_t least = 0,
+                         uint64_t most = UINT64_MAX) {
   const std::string &text = options.at(name);
   uint64_t value = 0;
   auto [end, error] =
       std::from_chars(text.data(), text.data() + text.size(), value);
   if (error != std::errc() || *end)
     refuse(name, " needs a non-negative integer, not '", text, "'");
-  return text.c_str();
+  if (value < least || value > most)
+    refuse(name, " must be from ", least, " to ", most, ", not ", value);
+  setenv(variable, text.c_str(), 1);
 }
 
-static void exportOptions(const Options &options) {
+static void exportOptions(Options options) {
   const std::string &arch = options.at("--arch"), trace = options.at("--trace");
-  if (!findArchitecture(arch))
+  const Architecture *architecture = findArchitecture(arch);
+  if (!architecture)
     refuse("unknown architecture '", arch, "'; see --help");
   setenv(archVariable, arch.c_str(), 1);
-  setenv(seedVariable, getNumber(options, "--seed"), 1);
-  setenv(stepLimitVariable, getNumber(options, "--step-limit"), 1);
+  const std::string &completion = options.at("--completion");
+  if (!findCompletion(completion))
+    refuse("--completion is early, late or mixed, not '", completion, "'");
+  setenv(completionVariable, completion.c_str(), 1);
+  if (std::string &count = options.at("--multiprocessors"); count.empty())
+    count = std::to_string(architecture->multiprocessors);
+  exportNumber(multiprocessorsVariable, options, "--multiprocessors", 1, 1024);
+  exportNumber(seedVariable, options, "--seed");
+  exportNumber(stepLimitVariable, options, "--step-limit");
   if (!trace.empty() && !std::ofstream(trace))
     refuse("cannot write '", trace, "': ", std::strerror(errno));
   setenv(traceVariable, trace.empty() ? "" : fs::absolute(trace).c_str(), 1);

@@ -19,6 +19,7 @@ static Status describe(Status status, const char **text, bool wantsName) {
        {"CUDA_ERROR_NO_BINARY_FOR_GPU", "no code that this device can run"}},
       {InvalidPtx, {"CUDA_ERROR_INVALID_PTX", "the PTX was rejected"}},
       {InvalidHandle, {"CUDA_ERROR_INVALID_HANDLE", "invalid handle"}},
+      {IllegalState, {"CUDA_ERROR_ILLEGAL_STATE", "wrong state for this call"}},
       {NotFound, {"CUDA_ERROR_NOT_FOUND", "no such symbol"}},
       {IllegalAddress, {"CUDA_ERROR_ILLEGAL_ADDRESS", "illegal memory access"}},
       {LaunchTimeout, {"CUDA_ERROR_LAUNCH_TIMEOUT", "a kernel hung"}},
@@ -27,7 +28,19 @@ static Status describe(Status status, const char **text, bool wantsName) {
       {MisalignedAddress,
        {"CUDA_ERROR_MISALIGNED_ADDRESS", "misaligned address"}},
       {LaunchFailed, {"CUDA_ERROR_LAUNCH_FAILED", "a kernel failed"}},
-      {NotSupported, {"CUDA_ERROR_NOT_SUPPORTED", "not supported"}}};
+      {NotSupported, {"CUDA_ERROR_NOT_SUPPORTED", "not supported"}},
+      {CooperativeLaunchTooLarge,
+       {"CUDA_ERROR_COOPERATIVE_LAUNCH_TOO_LARGE",
+        "the blocks cannot all be resident"}},
+      {CaptureUnsupported,
+       {"CUDA_ERROR_STREAM_CAPTURE_UNSUPPORTED",
+        "not allowed during a capture"}},
+      {CaptureInvalidated,
+       {"CUDA_ERROR_STREAM_CAPTURE_INVALIDATED",
+        "an earlier error ended the capture"}},
+      {CaptureImplicit,
+       {"CUDA_ERROR_STREAM_CAPTURE_IMPLICIT",
+        "the default stream would wait for a capture"}}};
   auto found = texts.find(status);
   if (!text)
     return InvalidValue;
@@ -79,8 +92,9 @@ MOE_DRIVER_CALL cuDeviceGet(int *handle, int ordinal) {
 
 MOE_DRIVER_CALL cuDeviceGetName(char *name, int size, int ordinal) {
   return serveDevice(ordinal, [&](Device &device) {
-    std::snprintf(&required(name), std::max(size, 0), "%s",
-                  concat("emulated ", device.architecture.name).c_str());
+    std::snprintf(
+        &required(name), std::max(size, 0), "%s",
+        concat("emulated ", device.settings.architecture.name).c_str());
   });
 }
 
@@ -92,30 +106,32 @@ MOE_DRIVER_CALL cuDeviceTotalMem_v2(size_t *bytes, int ordinal) {
 
 MOE_DRIVER_CALL cuDeviceGetAttribute(int *value, int attribute, int ordinal) {
   return serveDevice(ordinal, [&](Device &device) {
-    const Architecture &arch = device.architecture;
+    const Architecture &arch = device.settings.architecture;
     const std::map<int, int> values = {
-        {1, 1024},                           // MAX_THREADS_PER_BLOCK
-        {2, 1024},                           // MAX_BLOCK_DIM_X
-        {3, 1024},                           // MAX_BLOCK_DIM_Y
-        {4, 64},                             // MAX_BLOCK_DIM_Z
-        {5, INT32_MAX},                      // MAX_GRID_DIM_X
-        {6, 65535},                          // MAX_GRID_DIM_Y
-        {7, 65535},                          // MAX_GRID_DIM_Z
-        {8, 48 << 10},                       // MAX_SHARED_MEMORY_PER_BLOCK
-        {10, warpSize},                      // WARP_SIZE
-        {12, 65536},                         // MAX_REGISTERS_PER_BLOCK
-        {13, 0},                             // CLOCK_RATE
-        {16, arch.multiprocessors},          // MULTIPROCESSOR_COUNT
-        {36, 0},                             // MEMORY_CLOCK_RATE
-        {37, 0},                             // GLOBAL_MEMORY_BUS_WIDTH
-        {38, arch.l2MiB << 20},              // L2_CACHE_SIZE
-        {39, arch.threadsPerMultiprocessor}, // MAX_THREADS_PER_MULTIPROCESSOR
-        {41, 1},                             // UNIFIED_ADDRESSING
-        {75, arch.capability / 10},          // COMPUTE_CAPABILITY_MAJOR
-        {76, arch.capability % 10},          // COMPUTE_CAPABILITY_MINOR
+        {1, 1024},                             // MAX_THREADS_PER_BLOCK
+        {2, 1024},                             // MAX_BLOCK_DIM_X
+        {3, 1024},                             // MAX_BLOCK_DIM_Y
+        {4, 64},                               // MAX_BLOCK_DIM_Z
+        {5, INT32_MAX},                        // MAX_GRID_DIM_X
+        {6, 65535},                            // MAX_GRID_DIM_Y
+        {7, 65535},                            // MAX_GRID_DIM_Z
+        {8, 48 << 10},                         // MAX_SHARED_MEMORY_PER_BLOCK
+        {10, warpSize},                        // WARP_SIZE
+        {12, 65536},                           // MAX_REGISTERS_PER_BLOCK
+        {13, 0},                               // CLOCK_RATE
+        {16, device.settings.multiprocessors}, // MULTIPROCESSOR_COUNT
+        {36, 0},                               // MEMORY_CLOCK_RATE
+        {37, 0},                               // GLOBAL_MEMORY_BUS_WIDTH
+        {38, arch.l2MiB << 20},                // L2_CACHE_SIZE
+        {39, arch.threadsPerMultiprocessor},   // MAX_THREADS_PER_MULTIPROCESSOR
+        {41, 1},                               // UNIFIED_ADDRESSING
+        {75, arch.capability / 10},            // COMPUTE_CAPABILITY_MAJOR
+        {76, arch.capability % 10},            // COMPUTE_CAPABILITY_MINOR
         {81, (arch.sharedKiBPerBlock + 1) << 10}, // ..._PER_MULTIPROCESSOR
-        {82, 65536},                        // MAX_REGISTERS_PER_MULTIPROCESSOR
+        {82, registersPerMultiprocessor},   // MAX_REGISTERS_PER_MULTIPROCESSOR
+        {95, 1},                            // COOPERATIVE_LAUNCH
         {97, arch.sharedKiBPerBlock << 10}, // MAX_SHARED_MEMORY_PER_BLOCK_OPTIN
+        {106, arch.blocksPerMultiprocessor}, // MAX_BLOCKS_PER_MULTIPROCESSOR
     };
     if (!values.contains(attribute))
       fail(Status::NotSupported, "attribute ", attribute, " is not emulated");
@@ -190,6 +206,8 @@ MOE_DRIVER_CALL cuCtxGetDevice(int *ordinal) {
 }
 
 MOE_DRIVER_CALL cuCtxSynchronize() {
-  return serve(Needs::Context,
-               [](Device &device) { device.trace("sync context"); });
+  return serve(Needs::Context, [](Device &device) {
+    device.synchronize();
+    device.trace("sync context");
+  });
 }

@@ -16,9 +16,11 @@ static const char *getSetting(const char *name) {
 }
 
 Device::Device()
-    : architecture(required(findArchitecture(getSetting(archVariable)))),
-      stepLimit(std::stoull(getSetting(stepLimitVariable))),
-      memory(uint64_t(architecture.memoryGiB) << 30),
+    : settings{required(findArchitecture(getSetting(archVariable))),
+               std::stoi(getSetting(multiprocessorsVariable)),
+               findCompletion(getSetting(completionVariable)).value(),
+               std::stoull(getSetting(stepLimitVariable))},
+      memory(uint64_t(settings.architecture.memoryGiB) << 30),
       random(std::stoull(getSetting(seedVariable))),
       tracePath(getSetting(traceVariable)),
       faultsPath(getSetting(faultsVariable)) {}
@@ -32,10 +34,62 @@ void Device::report(const std::string &message) const {
   appendLine(faultsPath, message);
 }
 
-void Device::checkStream(void *stream) {
-  // Null, CU_STREAM_LEGACY and CU_STREAM_PER_THREAD are always there.
-  if (reinterpret_cast<uintptr_t>(stream) > 2)
-    context.streams.get(stream);
+template <typename Visit>
+static void forEachStream(Context &context, Visit visit) {
+  visit(context.legacyStream);
+  visit(context.perThreadStream);
+  for (auto &[handle, stream] : context.streams)
+    visit(stream);
+}
+
+[[noreturn]] static void invalidate(Capture &capture, Status status,
+                                    const char *cause) {
+  capture.isInvalidated = true;
+  fail(status, cause, " invalidates a stream capture");
+}
+
+Stream &Device::getStream(void *handle) {
+  constexpr uintptr_t legacy = 1, perThread = 2;
+  auto number = reinterpret_cast<uintptr_t>(handle);
+  if (number > legacy)
+    return number == perThread ? context.perThreadStream
+                               : context.streams.get(handle);
+  forEachStream(context, [](Stream &stream) {
+    if (stream.capture && stream.isBlocking)
+      invalidate(*stream.capture, Status::CaptureImplicit,
+                 "using the default stream");
+  });
+  return context.legacyStream;
+}
+
+void Device::enqueue(void *handle, Work work) {
+  Stream &stream = getStream(handle);
+  if (!stream.capture)
+    return work(*this, stream);
+  if (stream.capture->isInvalidated)
+    throw Refusal{Status::CaptureInvalidated};
+  stream.capture->graph.push_back(std::move(work));
+}
+
+void Device::synchronize(Stream &stream) {
+  if (stream.capture)
+    invalidate(*stream.capture, Status::CaptureUnsupported,
+               "waiting for the stream");
+  stream.running.clear();
+}
+
+void Device::synchronize() {
+  forEachStream(context, [&](Stream &stream) { synchronize(stream); });
+}
+
+void Device::checkNoCapture() {
+  forEachStream(context, [](Stream &stream) {
+    std::optional<Capture> &capture = stream.capture;
+    if (capture && capture->mode != Capture::Relaxed &&
+        (capture->mode == Capture::Global ||
+         capture->thread == std::this_thread::get_id()))
+      invalidate(*capture, Status::CaptureUnsupported, "this synchronous call");
+  });
 }
 
 std::vector<Context *> &getContextStack() {

@@ -3,14 +3,12 @@
 #ifndef MOE_EMULATE_DRIVER_DEVICE_H
 #define MOE_EMULATE_DRIVER_DEVICE_H
 
-#include "Machine/GlobalMemory.h"
-#include "Ptx/Program.h"
-#include "Settings.h"
+#include "Machine/Grid.h"
 
 #include <chrono>
 #include <functional>
-
 #include <random>
+#include <thread>
 
 /// Starts the definition of a driver entry point.
 #define MOE_DRIVER_CALL extern "C" __attribute__((visibility("default"))) Status
@@ -43,6 +41,8 @@ public:
     get(handle);
     objects.erase(handle);
   }
+  auto begin() { return objects.begin(); }
+  auto end() { return objects.end(); }
 
 private:
   const char *kind;
@@ -59,7 +59,25 @@ struct LoadedModule {
   std::map<std::string, void *> functions;
 };
 
-struct Stream {};
+class Device;
+struct Stream;
+
+/// Something enqueued on a stream, with its arguments frozen.
+using Work = std::function<void(Device &, Stream &)>;
+using Graph = std::vector<Work>;
+
+struct Capture {
+  Graph graph;
+  std::thread::id thread;
+  enum Mode { Global, ThreadLocal, Relaxed } mode;
+  bool isInvalidated = false;
+};
+
+struct Stream {
+  bool isBlocking = true; // It synchronises with the legacy default stream.
+  std::optional<Capture> capture;
+  RunningKernels running;
+};
 
 struct Event {
   bool isTimed;
@@ -71,6 +89,8 @@ struct Context {
   HandleTable<LoadedModule> modules{"module"};
   HandleTable<Function> functions{"function"};
   HandleTable<Stream> streams{"stream"};
+  Stream legacyStream, perThreadStream;
+  HandleTable<Graph> graphs{"graph"}, executableGraphs{"executable graph"};
   HandleTable<Event> events{"event"};
   /// The first kernel fault, which every later call returns.
   Status stickyError = Status::Success;
@@ -88,10 +108,17 @@ public:
     if (!tracePath.empty())
       appendLine(tracePath, concat(parts...));
   }
-  void checkStream(void *stream);
 
-  const Architecture &architecture;
-  const uint64_t stepLimit;
+  Stream &getStream(void *handle);
+  /// Does the work, or adds it to the stream's capture.
+  void enqueue(void *stream, Work work);
+  /// Waits for one stream or for all, which no capture allows.
+  void synchronize(Stream &stream);
+  void synchronize();
+  /// Checks a call that acts at once, and so would be missing from a graph.
+  void checkNoCapture();
+
+  const Settings settings;
   GlobalMemory memory;
   std::mt19937_64 random;
   bool isInitialized = false;

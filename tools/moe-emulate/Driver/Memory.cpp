@@ -10,6 +10,7 @@ MOE_DRIVER_CALL cuMemAlloc_v2(DevicePointer *pointer, size_t size) {
   return serve(Needs::Context, [&](Device &device) {
     if (!size)
       fail(Status::InvalidValue, "cannot allocate zero bytes");
+    device.checkNoCapture();
     required(pointer) = device.memory.allocate(size);
     device.trace("alloc ", size);
   });
@@ -19,6 +20,7 @@ MOE_DRIVER_CALL cuMemFree_v2(DevicePointer pointer) {
   return serve(Needs::Context, [&](Device &device) {
     if (!pointer)
       return;
+    device.checkNoCapture();
     device.memory.free(pointer);
     device.trace("free");
   });
@@ -78,18 +80,30 @@ static T *locate(Device &device, T *host, size_t) {
 /// A call with no stream is synchronous.
 using OptionalStream = std::optional<void *>;
 
+/// Enqueues a copy or a fill, which never overlaps the kernels around it.
+static Status transfer(OptionalStream stream, const char *caller,
+                       const std::function<void(Device &)> &work) {
+  auto body = [&](Device &device) {
+    if (!stream)
+      device.checkNoCapture();
+    device.enqueue(stream.value_or(nullptr), [=](Device &device, Stream &on) {
+      on.running.clear();
+      work(device);
+    });
+  };
+  return serve(Needs::Context, body, caller);
+}
+
 template <typename To, typename From>
 static Status copy(To to, From from, size_t size, OptionalStream stream,
                    const char *caller = __builtin_FUNCTION()) {
-  auto body = [&](Device &device) {
-    device.checkStream(stream.value_or(nullptr));
+  return transfer(stream, caller, [=](Device &device) {
     if (size)
       std::memmove(locate(device, to, size), locate(device, from, size), size);
     device.trace("copy ", std::is_pointer_v<From> ? "Hto" : "Dto",
                  std::is_pointer_v<To> ? "H " : "D ", size,
                  stream ? " async" : "");
-  };
-  return serve(Needs::Context, body, caller);
+  });
 }
 
 MOE_DRIVER_CALL cuMemcpyHtoD_v2(DevicePointer to, const void *from,
@@ -125,8 +139,7 @@ template <typename T>
 static Status fill(DevicePointer to, T value, size_t count,
                    OptionalStream stream,
                    const char *caller = __builtin_FUNCTION()) {
-  auto body = [&](Device &device) {
-    device.checkStream(stream.value_or(nullptr));
+  return transfer(stream, caller, [=](Device &device) {
     if (to % sizeof(T) || count > SIZE_MAX / sizeof(T))
       fail(Status::InvalidValue, "cannot fill ", count, " words at ", Hex{to});
     size_t size = count * sizeof(T);
@@ -134,8 +147,7 @@ static Status fill(DevicePointer to, T value, size_t count,
       std::fill_n(reinterpret_cast<T *>(locate(device, to, size)), count,
                   value);
     device.trace("memset ", size, stream ? " async" : "");
-  };
-  return serve(Needs::Context, body, caller);
+  });
 }
 
 MOE_DRIVER_CALL cuMemsetD8_v2(DevicePointer to, uint8_t value, size_t count) {

@@ -1,13 +1,16 @@
 // Driver calls for streams and events. Work is done by the time it is enqueued,
-// so they only check handles and keep the trace.
+// so they mostly check handles and keep the trace.
 
 #include "Driver/Device.h"
 
 using namespace moe::emulator;
 
 MOE_DRIVER_CALL cuStreamCreate(void **stream, unsigned flags) {
+  constexpr unsigned nonBlocking = 1;
   return serve(Needs::Context, [&](Device &device) {
-    required(stream) = device.context.streams.add({});
+    if (flags & ~nonBlocking)
+      fail(Status::InvalidValue, "unknown flags ", Hex{flags});
+    required(stream) = device.context.streams.add({.isBlocking = !flags});
   });
 }
 
@@ -17,20 +20,22 @@ MOE_DRIVER_CALL cuStreamDestroy_v2(void *stream) {
 }
 
 MOE_DRIVER_CALL cuStreamQuery(void *stream) {
-  return serve(Needs::Context,
-               [&](Device &device) { device.checkStream(stream); });
+  return serve(Needs::Context, [&](Device &device) {
+    device.synchronize(device.getStream(stream));
+  });
 }
 
 MOE_DRIVER_CALL cuStreamSynchronize(void *stream) {
   return serve(Needs::Context, [&](Device &device) {
-    device.checkStream(stream);
+    device.synchronize(device.getStream(stream));
     device.trace("sync stream");
   });
 }
 
 MOE_DRIVER_CALL cuStreamWaitEvent(void *stream, void *event, unsigned flags) {
   return serve(Needs::Context, [&](Device &device) {
-    device.checkStream(stream);
+    if (device.getStream(stream).capture)
+      fail(Status::NotSupported, "a capture cannot span streams here");
     device.context.events.get(event);
   });
 }
@@ -49,8 +54,12 @@ MOE_DRIVER_CALL cuEventDestroy_v2(void *event) {
 
 MOE_DRIVER_CALL cuEventRecord(void *event, void *stream) {
   return serve(Needs::Context, [&](Device &device) {
-    device.checkStream(stream);
-    device.context.events.get(event).time = std::chrono::steady_clock::now();
+    Stream &on = device.getStream(stream);
+    on.running.clear();
+    // In a capture an event only marks a dependency.
+    device.context.events.get(event).time =
+        on.capture ? std::nullopt
+                   : std::optional(std::chrono::steady_clock::now());
   });
 }
 

@@ -6,10 +6,6 @@
 namespace moe::emulator {
 namespace {
 
-void broadcast(Warp &warp, Register to, LaneMask lanes, uint32_t value) {
-  assign(warp, to, lanes, [=](unsigned) { return value; });
-}
-
 void branch(Statement &s) {
   s.accept("uni");
   s.label();
@@ -17,20 +13,6 @@ void branch(Statement &s) {
                              LaneMask lanes) {
     warp.branch(lanes, instruction.literals[0]);
   };
-}
-
-/// Calls `visit(value, lanes)` for each distinct value that a register holds.
-template <typename Visit>
-void forEachValue(Warp &warp, Register key, LaneMask lanes, Visit visit) {
-  while (lanes) {
-    warp.lane = std::countr_zero(lanes);
-    uint64_t value = warp.get(key, warp.lane);
-    LaneMask same = 0;
-    for (unsigned lane = 0; lane < warpSize; ++lane)
-      same |= LaneMask(warp.get(key, lane) == value) << lane;
-    visit(value, same & lanes);
-    lanes &= ~same;
-  }
 }
 
 void executeIndexedBranch(Warp &warp, const Instruction &instruction,
@@ -69,7 +51,7 @@ void trap(Statement &s) {
 void nanosleep(Statement &s) {
   s.require("u32");
   s.input(b32);
-  s.instruction.execute = [](Warp &, const Instruction &, LaneMask) {};
+  s.instruction.execute = doNothing;
 }
 
 /// Calls `visit(members, lanes)` for each group of lanes that name the same
@@ -92,7 +74,7 @@ void executeWarpBarrier(Warp &warp, const Instruction &instruction,
                         LaneMask lanes) {
   forEachGroup(warp, instruction, lanes, [&](LaneMask members, LaneMask group) {
     if (warp.meet(group, members))
-      warp.synchronize(members);
+      warp.order.synchronize(members);
   });
 }
 
@@ -245,6 +227,19 @@ void reduce(Statement &s) {
   });
 }
 
+void elect(Statement &s) {
+  s.requireTarget(90);
+  s.output(b32);
+  if (!s.secondOutput())
+    s.error("expected a predicate");
+  collective(s, [](Warp &warp, const Instruction &instruction, LaneMask lanes) {
+    unsigned leader = std::countr_zero(lanes);
+    broadcast(warp, instruction.operands[0], lanes, leader);
+    assign(warp, instruction.operands[1], lanes,
+           [=](unsigned lane) { return lane == leader; });
+  });
+}
+
 void activeMask(Statement &s) {
   s.output(s.takeType("b32"));
   s.instruction.execute = [](Warp &warp, const Instruction &instruction,
@@ -262,6 +257,7 @@ InstructionTable getControlInstructions() {
       {"barrier", [](Statement &s) { blockBarrier(s, s.accept("aligned")); }},
       {"bra", branch},
       {"brx", indexedBranch},
+      {"elect", elect},
       {"exit", leave},
       {"match", match},
       {"nanosleep", nanosleep},

@@ -43,6 +43,8 @@ void move(Statement &s) {
     s.inputs(std::nullopt, type);
   else
     s.input(type);
+  if (s.modifiers.count == 1)
+    s.instruction.role = Instruction::Move;
   if (s.modifiers.count > 1)
     s.instruction.execute = isUnpack ? executeUnpack : executePack;
   else

@@ -81,6 +81,26 @@ void assign(Warp &warp, Register to, LaneMask lanes, Compute compute) {
     writeLanes(warp.high(to), lanes, high);
 }
 
+inline void broadcast(Warp &warp, Register to, LaneMask lanes, uint32_t value) {
+  assign(warp, to, lanes, [=](unsigned) { return value; });
+}
+
+/// Calls `visit(value, lanes)` for each distinct value that a register holds.
+template <typename Visit>
+void forEachValue(Warp &warp, Register key, LaneMask lanes, Visit visit) {
+  while (lanes) {
+    warp.lane = std::countr_zero(lanes);
+    uint64_t value = warp.get(key, warp.lane);
+    LaneMask same = 0;
+    for (unsigned lane = 0; lane < warpSize; ++lane)
+      same |= LaneMask(warp.get(key, lane) == value) << lane;
+    visit(value, same & lanes);
+    lanes &= ~same;
+  }
+}
+
+inline void doNothing(Warp &, const Instruction &, LaneMask) {}
+
 namespace detail {
 template <typename Function, typename Result, typename... Inputs, size_t... I>
 Executor makeExecutor(Result (Function::*)(Inputs...) const,
@@ -162,6 +182,17 @@ inline uint64_t getAddress(Warp &warp, const Instruction &instruction,
   Register base = instruction.operands[operand];
   uint64_t address = warp.get(base, warp.lane) + instruction.literals[literal];
   return base.isWide ? address : uint32_t(address);
+}
+
+/// The same for an operand that must point into shared memory.
+inline uint64_t getSharedAddress(Warp &warp, const Instruction &instruction,
+                                 unsigned operand, unsigned literal = 0) {
+  Space space = instruction.modifiers.space;
+  uint64_t address = getAddress(warp, instruction, operand, literal);
+  resolveGeneric(space, address);
+  if (space != Space::Shared)
+    fail(Status::IllegalAddress, Hex{address}, " is not in shared memory");
+  return address;
 }
 
 /// Returns whether an `.aligned` instruction, which takes the whole warp, can

@@ -1,9 +1,6 @@
-// Tensor-core instructions: ldmatrix and mma.
-//
-// Fragments are built from 8x8 matrices. Of each, lane 4g + q holds columns 2q
-// and 2q + 1 of row g.
+// Tensor-core instructions: ldmatrix, stmatrix and mma.
 
-#include "Instructions/FloatFormats.h"
+#include "Instructions/Fragments.h"
 #include "Instructions/Lanewise.h"
 #include "Machine/Block.h"
 
@@ -12,44 +9,72 @@
 namespace moe::emulator {
 namespace {
 
-template <bool isTransposed>
+/// Lane 8m + r supplies the address of row r of matrix m.
+uint64_t getRowAddress(Warp &warp, const Instruction &instruction,
+                       unsigned operand, unsigned matrix, unsigned row) {
+  warp.lane = 8 * matrix + row;
+  uint64_t address = getSharedAddress(warp, instruction, operand);
+  checkAlignment(address, 16);
+  return address;
+}
+
 void executeLoadMatrix(Warp &warp, const Instruction &instruction,
                        LaneMask lanes) {
   if (!convergeWholeWarp(warp, lanes))
     return;
-  unsigned count = instruction.modifiers.count;
-  uint16_t rows[warpSize][8]; // Lane i supplies the address of row i.
-  for (unsigned row = 0; row < 8 * count; ++row) {
-    warp.lane = row;
-    Space space = instruction.modifiers.space;
-    uint64_t address = getAddress(warp, instruction, count);
-    checkAlignment(address, 16);
-    resolveGeneric(space, address);
-    if (space != Space::Shared)
-      fail(Status::IllegalAddress, "ldmatrix reads only shared memory");
-    std::memcpy(rows[row], warp.block.shared.readTogether(warp, address, 16),
-                16);
-  }
-  for (unsigned matrix = 0; matrix < count; ++matrix) {
-    uint16_t values[8][8];
-    for (unsigned i = 0; i < 8; ++i)
-      for (unsigned j = 0; j < 8; ++j)
-        values[i][j] =
-            isTransposed ? rows[8 * matrix + j][i] : rows[8 * matrix + i][j];
-    std::memcpy(warp.low(instruction.operands[matrix]).data(), values,
-                sizeof(values));
-  }
+  Modifiers m = instruction.modifiers;
+  Fragment fragments[4]; // An output may be the address register.
+  for (unsigned matrix = 0; matrix < m.count; ++matrix)
+    for (unsigned row = 0; row < 8; ++row)
+      std::memcpy(
+          &fragments[matrix][row],
+          warp.block.shared.readTogether(
+              warp, getRowAddress(warp, instruction, m.count, matrix, row)),
+          16);
+  for (unsigned matrix = 0; matrix < m.count; ++matrix)
+    warp.low(instruction.operands[matrix]) = std::bit_cast<Lanes<uint32_t>>(
+        m.mode ? transpose(fragments[matrix]) : fragments[matrix]);
 }
 
-void loadMatrix(Statement &s) {
+void executeStoreMatrix(Warp &warp, const Instruction &instruction,
+                        LaneMask lanes) {
+  if (!convergeWholeWarp(warp, lanes))
+    return;
+  Modifiers m = instruction.modifiers;
+  for (unsigned matrix = 0; matrix < m.count; ++matrix) {
+    auto fragment =
+        std::bit_cast<Fragment>(warp.low(instruction.operands[1 + matrix]));
+    if (m.mode)
+      fragment = transpose(fragment);
+    for (unsigned row = 0; row < 8; ++row)
+      std::memcpy(warp.block.shared.writeTogether(
+                      warp, getRowAddress(warp, instruction, 0, matrix, row)),
+                  &fragment[row], 16);
+  }
+  warp.block.noteProgress();
+}
+
+void takeMatrixShape(Statement &s) {
   for (std::string_view modifier : {"sync", "aligned", "m8n8", "b16"})
     s.require(modifier);
   s.takeSpace();
   s.modifiers.count = 1 << s.require("x1 x2 x4");
+  s.modifiers.mode = s.accept("trans");
+}
+
+void loadMatrix(Statement &s) {
+  takeMatrixShape(s);
   s.outputs(s.modifiers.count, b32);
   s.address();
-  s.instruction.execute =
-      s.accept("trans") ? executeLoadMatrix<true> : executeLoadMatrix<false>;
+  s.instruction.execute = executeLoadMatrix;
+}
+
+void storeMatrix(Statement &s) {
+  s.requireTarget(90);
+  takeMatrixShape(s);
+  s.address();
+  s.inputs(s.modifiers.count, b32);
+  s.instruction.execute = executeStoreMatrix;
 }
 
 using Matrix = float[8][8];
@@ -125,7 +150,8 @@ void multiply(Statement &s) {
 } // namespace
 
 InstructionTable getMatrixInstructions() {
-  return {{"ldmatrix", loadMatrix}, {"mma", multiply}};
+  return {
+      {"ldmatrix", loadMatrix}, {"mma", multiply}, {"stmatrix", storeMatrix}};
 }
 
 } // namespace moe::emulator

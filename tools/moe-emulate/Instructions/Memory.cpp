@@ -1,4 +1,4 @@
-// Loads, stores, atomics, fences and asynchronous copies.
+// Loads, stores, atomics and cache hints.
 
 #include "Instructions/FloatFormats.h"
 #include "Instructions/Lanewise.h"
@@ -9,24 +9,17 @@
 namespace moe::emulator {
 namespace {
 
-constexpr std::string_view orderings = "relaxed acquire release acq_rel";
-constexpr std::string_view scopes = "cta cluster gpu sys";
-
-/// Reads the cache hints, and returns whether a policy operand follows.
-bool takeCacheHints(Statement &s) {
-  s.accept("L1::evict_normal L1::evict_unchanged L1::evict_first "
-           "L1::evict_last L1::no_allocate");
-  s.accept("L2::64B L2::128B L2::256B");
-  return s.accept("L2::cache_hint");
+void takeSpaceAndSemantics(Statement &s, Semantics implied) {
+  Space space = s.takeSpace();
+  if (s.takeSemantics(implied).isStrong && space <= Space::Global)
+    s.getKernel().hasStrongGlobalAccess = true;
 }
 
-/// Reads what ld and st have in common. Modifiers::mode says whether the access
-/// is strong, in which case it cannot race with another strong one.
+/// Reads what ld and st have in common.
 void takeAccess(Statement &s) {
   Modifiers &m = s.modifiers;
-  m.mode = s.accept("volatile") || (s.accept(orderings) && s.accept(scopes));
+  takeSpaceAndSemantics(s, {.isStrong = s.accept("volatile")});
   s.accept("weak");
-  s.takeSpace();
   std::optional<unsigned> vector = s.choose("v2 v4");
   m.count = vector ? 2 << *vector : 1;
   m.type = s.takeType("b8 b16 b32 b64 u8 u16 u32 u64 s8 s16 s32 s64 f32 f64");
@@ -34,29 +27,76 @@ void takeAccess(Statement &s) {
     s.error("a vector has at most 16 bytes");
 }
 
+/// Follows one strong instruction through its lanes, and then gives it its
+/// effects on ordering and on the scheduler.
+class StrongAccess {
+public:
+  StrongAccess(Warp &warp, const Instruction &instruction, LaneMask lanes)
+      : warp(warp), modifiers(instruction.modifiers), lanes(lanes) {}
+
+  std::byte *locate(Access::Kind kind, uint64_t address, unsigned size) {
+    std::byte *data = warp.accessStrongly(kind, modifiers.space, address, size);
+    address += getWindow(modifiers.space);
+    if (!count || targets[count - 1].address != address)
+      targets[count++] = {address, 0};
+    targets[count - 1].lanes |= 1u << warp.lane;
+    uint64_t value = 0;
+    std::memcpy(&value, data, std::min<size_t>(size, sizeof(value)));
+    digest += (address * 0x9e3779b97f4a7c15) ^ value;
+    return data;
+  }
+
+  void finishRead() {
+    for (Target target : std::span(targets.data(), count))
+      warp.order.observe(target.lanes, target.address, modifiers.semantics);
+    warp.poll(lanes, digest);
+  }
+
+  void finishWrite(bool isUpdate) {
+    for (Target target : std::span(targets.data(), count))
+      warp.order.publish(lanes, target.address, modifiers.semantics, isUpdate);
+  }
+
+private:
+  struct Target {
+    uint64_t address;
+    LaneMask lanes;
+  };
+
+  Warp &warp;
+  const Modifiers &modifiers;
+  LaneMask lanes;
+  Lanes<Target> targets;
+  unsigned count = 0;
+  uint64_t digest = 0;
+};
+
 template <typename T>
 void executeLoad(Warp &warp, const Instruction &instruction, LaneMask lanes) {
   Modifiers m = instruction.modifiers;
   unsigned size = m.count * sizeof(T);
-  bool isStrong = m.mode && m.space != Space::Const && m.space != Space::Param;
+  StrongAccess strong(warp, instruction, lanes);
   forEachLane(lanes, [&](unsigned lane) {
     warp.lane = lane;
     uint64_t address = getAddress(warp, instruction, m.count);
-    const std::byte *data = isStrong
-                                ? warp.accessAtomically(m.space, address, size)
-                                : warp.load(m.space, address, size);
+    const std::byte *data =
+        m.semantics.isStrong ? strong.locate(Access::StrongRead, address, size)
+                             : warp.load(m.space, address, size);
     for (unsigned i = 0; i < m.count; ++i) {
       T value;
       std::memcpy(&value, data + i * sizeof(T), sizeof(T));
       warp.set(instruction.operands[i], lane, value);
     }
   });
+  if (m.semantics.isStrong)
+    strong.finishRead();
 }
 
 template <typename T>
 void executeStore(Warp &warp, const Instruction &instruction, LaneMask lanes) {
   Modifiers m = instruction.modifiers;
   unsigned size = m.count * sizeof(T);
+  StrongAccess strong(warp, instruction, lanes);
   forEachLane(lanes, [&](unsigned lane) {
     warp.lane = lane;
     std::array<T, 4> values;
@@ -64,11 +104,15 @@ void executeStore(Warp &warp, const Instruction &instruction, LaneMask lanes) {
       values[i] = warp.get(instruction.operands[1 + i], lane);
     const auto *data = reinterpret_cast<const std::byte *>(values.data());
     uint64_t address = getAddress(warp, instruction, 0);
-    if (m.mode)
-      std::memcpy(warp.accessAtomically(m.space, address, size), data, size);
+    if (m.semantics.isStrong)
+      std::memcpy(strong.locate(Access::Atomic, address, size), data, size);
     else
       warp.store(m.space, address, size, data);
   });
+  if (m.semantics.isStrong) {
+    strong.finishWrite(/*isUpdate=*/false);
+    warp.block.noteProgress();
+  }
 }
 
 template <typename Decode>
@@ -87,7 +131,7 @@ void load(Statement &s) {
   s.accept("nc");
   s.outputs(s.modifiers.count, s.modifiers.type, Width::AtLeast);
   s.address();
-  if (takeCacheHints(s))
+  if (s.takeCacheHints())
     s.input(b64);
   withElement(s.modifiers.type,
               [&]<typename T>(T) { s.instruction.execute = executeLoad<T>; });
@@ -98,7 +142,7 @@ void store(Statement &s) {
   s.accept("wb cg cs wt");
   s.address();
   s.inputs(s.modifiers.count, s.modifiers.type, Width::AtLeast);
-  if (takeCacheHints(s))
+  if (s.takeCacheHints())
     s.input(b64);
   withElement(s.modifiers.type,
               [&]<typename T>(T) { s.instruction.execute = executeStore<T>; });
@@ -147,28 +191,33 @@ template <bool hasResult>
 void executeAtomic(Warp &warp, const Instruction &instruction, LaneMask lanes) {
   Modifiers m = instruction.modifiers;
   const Register *inputs = &instruction.operands[hasResult];
+  StrongAccess strong(warp, instruction, lanes);
   // The order of lanes is unspecified, so it varies too.
-  unsigned first = warp.block.random() % warpSize;
+  unsigned first = warp.block.grid.random() % warpSize;
   forEachLane(std::rotr(lanes, first), [&](unsigned turn) {
     unsigned lane = warp.lane = (first + turn) % warpSize;
-    std::byte *data = warp.accessAtomically(
-        m.space, getAddress(warp, instruction, hasResult), m.type.bytes());
+    std::byte *data =
+        strong.locate(Access::Atomic, getAddress(warp, instruction, hasResult),
+                      m.type.bytes());
     uint64_t old = 0;
     std::memcpy(&old, data, m.type.bytes());
     uint64_t value = update(m, old, warp.get(inputs[1], lane),
                             m.mode == Cas ? warp.get(inputs[2], lane) : 0);
+    if (value != extend(old, m.type))
+      warp.block.noteProgress();
     std::memcpy(data, &value, m.type.bytes());
     if (hasResult)
       warp.set(instruction.operands[0], lane, old);
   });
+  if (hasResult)
+    strong.finishRead();
+  strong.finishWrite(/*isUpdate=*/true);
 }
 
 template <bool hasResult>
 void atomic(Statement &s) {
   Modifiers &m = s.modifiers;
-  s.accept(orderings);
-  s.accept(scopes);
-  s.takeSpace();
+  takeSpaceAndSemantics(s, {.isStrong = true});
   m.mode = s.require("and or xor cas exch add inc dec min max");
   m.type =
       s.takeType(m.mode < Add    ? bitTypes
@@ -187,18 +236,34 @@ void atomic(Statement &s) {
   s.instruction.execute = executeAtomic<hasResult>;
 }
 
-void doNothing(Warp &, const Instruction &, LaneMask) {}
+void executeDiscard(Warp &warp, const Instruction &instruction,
+                    LaneMask lanes) {
+  forEachLane(lanes, [&](unsigned lane) {
+    warp.lane = lane;
+    uint64_t address = getAddress(warp, instruction, 0);
+    checkAlignment(address, lineBytes);
+    fillWithPoison(warp.block.grid.access(warp,
+                                          warp.makeAccess(Access::Discard),
+                                          address, lineBytes),
+                   lineBytes);
+  });
+}
 
-/// Emulated memory is sequentially consistent, so fences have no work to do.
-void fence(Statement &s) {
-  s.accept("sc acq_rel acquire release");
-  s.require("cta cluster gpu gl sys");
-  s.instruction.execute = doNothing;
+void discard(Statement &s) {
+  s.accept("global");
+  s.require("L2");
+  s.address();
+  if (s.immediate(lineBytes) != lineBytes)
+    s.error("the size must be ", lineBytes);
+  s.instruction.execute = executeDiscard;
 }
 
 void prefetch(Statement &s) {
   s.takeSpace();
-  s.require("L1 L2 L2::evict_last L2::evict_normal");
+  if (s.accept("tensormap"))
+    s.requireTarget(90);
+  else
+    s.require("L1 L2 L2::evict_last L2::evict_normal");
   s.address();
   s.instruction.execute = doNothing;
 }
@@ -215,98 +280,14 @@ void createPolicy(Statement &s) {
   s.instruction.execute = doNothing;
 }
 
-/// The destination is off limits until the wait, so all that can be observed is
-/// when the source is read: at once, or as late as the wait.
-void executeCopy(Warp &warp, const Instruction &instruction, LaneMask lanes) {
-  Modifiers m = instruction.modifiers;
-  unsigned size = m.count;
-  bool isEarly = warp.block.random() & 1;
-  forEachLane(lanes, [&](unsigned lane) {
-    warp.lane = lane;
-    uint64_t to = getAddress(warp, instruction, 0, 0);
-    uint64_t from = getAddress(warp, instruction, 1, 1);
-    uint32_t sourceSize = warp.get(instruction.operands[2], lane);
-    if (m.sourceType == predicate)
-      sourceSize = (sourceSize & 1) != m.negate ? 0 : size;
-    if (sourceSize > size)
-      fail(Status::IllegalInstruction, "cp.async reads ", sourceSize,
-           " bytes but writes only ", size);
-    checkAlignment(to, size);
-    AsyncCopy copy{.destination = uint32_t(to),
-                   .group = warp.committedGroups[lane],
-                   .lane = uint8_t(lane),
-                   .size = uint8_t(size),
-                   .sourceSize = uint8_t(sourceSize)};
-    if (sourceSize) {
-      checkAlignment(from, size);
-      const std::byte *source = warp.block.global.access(from, sourceSize);
-      if (isEarly)
-        std::memcpy(copy.value.data(), source, sourceSize);
-      else
-        copy.source = source;
-    }
-    warp.block.shared.beginAsyncWrite(warp, to, size);
-    warp.copies.push_back(copy);
-  });
-}
-
-void executeCommit(Warp &warp, const Instruction &, LaneMask lanes) {
-  forEachLane(lanes, [&](unsigned lane) { ++warp.committedGroups[lane]; });
-}
-
-void executeWait(Warp &warp, const Instruction &instruction, LaneMask lanes) {
-  warp.completeCopies(lanes, instruction.literals[0]);
-}
-
-void startCopy(Statement &s) {
-  bool skipsL1 = s.require("ca cg");
-  s.require("shared shared::cta");
-  s.require("global");
-  bool hasPolicy = takeCacheHints(s);
-  s.address();
-  s.address();
-  unsigned size = s.modifiers.count = s.immediate(16);
-  if (size != 16 && (skipsL1 || (size != 4 && size != 8)))
-    s.error("cannot copy ", size, " bytes");
-  if (s.countOperandsLeft() == hasPolicy) {
-    s.implicit(size);
-  } else if (s.atPredicate()) {
-    s.modifiers.sourceType = predicate;
-    s.condition();
-  } else {
-    s.input(b32);
-  }
-  if (hasPolicy)
-    s.input(b64);
-  s.instruction.execute = executeCopy;
-}
-
-void copy(Statement &s) {
-  s.require("async");
-  if (s.accept("commit_group")) {
-    s.instruction.execute = executeCommit;
-  } else if (std::optional<unsigned> all = s.choose("wait_group wait_all")) {
-    s.instruction.literals = {*all ? -1 : int64_t(s.immediate(1 << 16))};
-    s.instruction.execute = executeWait;
-  } else {
-    startCopy(s);
-  }
-}
-
 } // namespace
 
 InstructionTable getMemoryInstructions() {
   return {
-      {"atom", atomic<true>},
-      {"cp", copy},
-      {"createpolicy", createPolicy},
-      {"fence", fence},
-      {"ld", load},
-      {"ldu", load},
-      {"membar", fence},
-      {"prefetch", prefetch},
-      {"red", atomic<false>},
-      {"st", store},
+      {"atom", atomic<true>}, {"createpolicy", createPolicy},
+      {"discard", discard},   {"ld", load},
+      {"ldu", load},          {"prefetch", prefetch},
+      {"red", atomic<false>}, {"st", store},
   };
 }
 

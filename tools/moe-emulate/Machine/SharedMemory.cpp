@@ -9,29 +9,19 @@
 
 namespace moe::emulator {
 
-/// Zeroed memory that costs only the pages in use.
-template <typename T>
-static T *allocateZeroed(size_t count) {
-  if (void *memory = std::calloc(count, sizeof(T)))
-    return static_cast<T *>(memory);
-  throw std::bad_alloc();
-}
-
-SharedMemory::SharedMemory(const Kernel &kernel, uint32_t dynamicBytes,
-                           unsigned warps)
-    : variables(kernel.sharedVariables), warps(warps) {
+SharedMemory::SharedMemory(const Kernel &kernel, uint32_t dynamicBytes)
+    : variables(kernel.sharedVariables) {
   variables.push_back({kernel.dynamicSharedOffset, dynamicBytes});
-  chunks = variables.back().end() / chunkBytes + 1;
-  cells = chunks * chunkBytes;
-  data.resize(cells);
-  writes.reset(allocateZeroed<Write>(cells));
-  uses.reset(allocateZeroed<Uses>(2 * cells * warps));
+  chunks.resize(variables.back().end() / chunkBytes + 1);
+  data.resize(chunks.size() * chunkBytes);
 }
 
 void SharedMemory::reset() {
   for (Extent variable : variables)
     fillWithPoison(&data[variable.offset], variable.size);
-  cellSizes.assign(chunks, chunkBytes);
+  cells.assign(chunks.size(), {});
+  for (uint32_t chunk = 0; chunk < chunks.size(); ++chunk)
+    chunks[chunk] = {chunk, std::countr_zero(chunkBytes)};
 }
 
 void SharedMemory::checkBounds(uint64_t address, unsigned size) const {
@@ -50,170 +40,274 @@ void SharedMemory::checkBounds(uint64_t address, unsigned size) const {
        " of a shared array of ", nearest.size, " bytes");
 }
 
-// The cell at byte b of chunk c has index b * chunks + c, which keeps the
-// history of unsplit chunks dense.
-size_t SharedMemory::getOffset(size_t cell) const {
-  size_t address = cell % chunks * chunkBytes + cell / chunks;
+size_t SharedMemory::getOffset(uint64_t address) const {
   auto holder = std::ranges::find_if(
       variables, [&](Extent variable) { return address < variable.end(); });
   return address - holder->offset;
 }
 
-void SharedMemory::split(size_t chunk, unsigned cellSize) {
-  for (unsigned byte = 0; byte < chunkBytes; byte += cellSize) {
-    size_t from = (byte & -cellSizes[chunk]) * chunks + chunk;
-    size_t to = byte * chunks + chunk;
-    if (from == to)
-      continue;
-    for (UseKind kind : {Read, Atomic})
-      if (kind == Read || writes[from].hasAtomics || writes[to].hasAtomics)
-        std::copy_n(getUses(from, kind), warps, getUses(to, kind));
-    writes[to] = writes[from];
+Access &SharedMemory::getUse(uint32_t cell, unsigned kind, unsigned warp) {
+  std::vector<Access> &all = uses[kind][warp];
+  if (cell >= all.size())
+    all.resize(cells.capacity());
+  return all[cell];
+}
+
+void SharedMemory::split(Chunk &chunk, unsigned cellShift) {
+  Chunk whole = chunk;
+  chunk = {uint32_t(cells.size()), uint8_t(cellShift)};
+  for (unsigned byte = 0; byte < chunkBytes; byte += 1 << cellShift) {
+    uint32_t from = whole.firstCell + (byte >> whole.cellShift);
+    uint32_t to = cells.size();
+    cells.push_back(cells[from]);
+    for (unsigned kind = 0; kind < useKinds; ++kind)
+      forEachLane(cells[to].users[kind], [&](unsigned warp) {
+        Access use = getUse(from, kind, warp);
+        getUse(to, kind, warp) = use;
+      });
   }
-  cellSizes[chunk] = cellSize;
 }
 
 /// Accesses are aligned powers of two, so each lies within one chunk.
 template <typename Visit>
 void SharedMemory::forEachCell(uint64_t address, unsigned size, Visit visit) {
   checkBounds(address, size);
-  size_t chunk = address / chunkBytes;
-  if (size < cellSizes[chunk])
-    split(chunk, size);
-  unsigned cellSize = cellSizes[chunk];
-  for (unsigned done = 0; done < size; done += cellSize)
-    visit((address % chunkBytes + done) * chunks + chunk, done, cellSize);
+  Chunk &chunk = chunks[address / chunkBytes];
+  if (size < 1u << chunk.cellShift)
+    split(chunk, std::countr_zero(size));
+  uint32_t cell = chunk.firstCell + (address % chunkBytes >> chunk.cellShift);
+  uint32_t cellSize = 1 << chunk.cellShift;
+  for (uint32_t at = address; at < address + size; at += cellSize)
+    visit(Place{cell++, at, cellSize});
 }
 
-bool SharedMemory::seesWrite(const Warp &warp, size_t cell) const {
-  const Write &write = writes[cell];
-  return write.clock < warp.seen[write.warp] ||
-         (write.clock != inFlight &&
-          warp.isAfter(write.clock, write.warp, 1u << write.lane));
+// Ways to ask whether an earlier access is visible.
+static auto byLane(const Warp &warp) {
+  return [&](const Access &access, Visibility level) {
+    return warp.order.sees(warp.lane, access, level);
+  };
+}
+
+static auto byWarps(std::span<const Warp> warps) {
+  return [=](const Access &access, Visibility level) {
+    return std::ranges::all_of(warps, [&](const Warp &warp) {
+      return warp.order.allSee(access, level);
+    });
+  };
+}
+
+void SharedMemory::report(const Warp &warp, Place place, const Access &earlier,
+                          const Access &now, bool lacksOnlyFence) const {
+  std::string origin =
+      std::has_single_bit(earlier.lanes)
+          ? concat("thread ",
+                   warp.block.threadIds[earlier.warp * warpSize +
+                                        std::countr_zero(earlier.lanes)])
+          : concat("warp ", int(earlier.warp));
+  origin = concat(earlier.getName(), " by ", origin, " at line ", earlier.line);
+  std::string action = concat("this ", now.getName(), " of shared offset ",
+                              getOffset(place.address));
+  if (lacksOnlyFence)
+    fail(Status::LaunchFailed,
+         "missing proxy fence: no fence.proxy.async orders ", action,
+         " after the ", origin);
+  if (earlier.clock == Access::inFlight || earlier.agent != earlier.warp)
+    fail(Status::LaunchFailed, "missing wait or barrier: ", action,
+         " overlaps a ", origin, " that may still be in flight");
+  fail(Status::LaunchFailed, "shared-memory race: no barrier orders ", action,
+       " after the ", origin);
+}
+
+template <typename Sees>
+void SharedMemory::check(const Warp &warp, Place place, const Access &earlier,
+                         const Access &now, Sees sees) const {
+  if (!sees(earlier, Seen))
+    report(warp, place, earlier, now, /*lacksOnlyFence=*/false);
+  if (now.isAsyncProxy() && !earlier.isAsyncProxy() &&
+      !sees(earlier, FencedShared))
+    report(warp, place, earlier, now, /*lacksOnlyFence=*/true);
+}
+
+template <typename Sees>
+void SharedMemory::checkUses(const Warp &warp, Place place, unsigned kind,
+                             const Access &now, Sees sees) {
+  forEachLane(cells[place.cell].users[kind], [&](unsigned user) {
+    check(warp, place, uses[kind][user][place.cell], now, sees);
+  });
+}
+
+template <typename Sees>
+void SharedMemory::recordWrite(const Warp &warp, Place place, const Access &now,
+                               Sees sees) {
+  check(warp, place, cells[place.cell].write, now, sees);
+  for (unsigned kind = 0; kind < useKinds; ++kind)
+    checkUses(warp, place, kind, now, sees);
+  cells[place.cell] = {now};
+}
+
+void SharedMemory::recordUse(const Warp &warp, uint32_t cell, Access now) {
+  uint32_t &users = cells[cell].users[now.kind];
+  Access &mine = getUse(cell, now.kind, now.warp);
+  if (users >> now.warp & 1 && !now.isAsyncProxy()) {
+    bool isRecent = mine.clock >= warp.order.synchronizedAt;
+    now.lanes |= isRecent ? mine.lanes : 0;
+    now.hasEarlier = !isRecent || mine.hasEarlier;
+  }
+  users |= 1u << now.warp;
+  mine = now;
 }
 
 /// A lane that wrote the same value again is on record as having read it, and
 /// whatever follows that in its warp may rely on the value.
-bool SharedMemory::seesRepeatedWrite(const Warp &warp, size_t cell,
-                                     LaneMask reader) const {
-  const Uses &mine = getUses(cell, Read)[warp.index];
-  return mine.clock && (mine.hasEarlier || mine.lanes & reader ||
-                        mine.clock < warp.seen[warp.index]);
-}
-
-void SharedMemory::reportWrite(const Warp &warp, size_t cell,
-                               const char *action) const {
-  const Write &write = writes[cell];
-  std::string origin = concat(
-      " by thread ", warp.block.threadIds[write.warp * warpSize + write.lane],
-      " at line ", write.line);
-  if (write.clock == inFlight)
-    fail(Status::LaunchFailed, "missing wait or barrier: this ", action,
-         " of shared offset ", getOffset(cell), " overlaps a cp.async", origin,
-         " that is still in flight");
-  fail(Status::LaunchFailed, "shared-memory race: no barrier orders this ",
-       action, " of offset ", getOffset(cell), " after the ",
-       write.isAsync ? "cp.async" : "write", origin);
-}
-
-void SharedMemory::checkUses(const Warp &warp, size_t cell, UseKind kind,
-                             const char *action) const {
-  if (!(kind == Read ? writes[cell].hasReads : writes[cell].hasAtomics))
-    return;
-  const Uses *all = getUses(cell, kind);
-  for (unsigned other = 0; other < warps; ++other)
-    if (!warp.isAfter(all[other].clock, other, all[other].lanes))
-      fail(Status::LaunchFailed, "shared-memory race: no barrier orders this ",
-           action, " of offset ", getOffset(cell), " after the ",
-           kind == Read ? "read" : "atomic", " by warp ", other, " at line ",
-           all[other].line);
-}
-
-void SharedMemory::recordUse(const Warp &warp, size_t cell, UseKind kind,
-                             LaneMask lanes) {
-  (kind == Read ? writes[cell].hasReads : writes[cell].hasAtomics) = true;
-  Uses &mine = getUses(cell, kind)[warp.index];
-  bool isRecent = mine.clock >= warp.seen[warp.index];
-  mine = {warp.clock, isRecent ? lanes | mine.lanes : lanes, warp.getLine(),
-          isRecent ? mine.hasEarlier != 0 : mine.clock != 0};
-}
-
-void SharedMemory::recordWrite(const Warp &warp, size_t cell, Clock clock) {
-  if (!seesWrite(warp, cell))
-    reportWrite(warp, cell, "write");
-  checkUses(warp, cell, Read, "write");
-  checkUses(warp, cell, Atomic, "write");
-  if (writes[cell].hasReads)
-    std::fill_n(getUses(cell, Read), warps, Uses{});
-  if (writes[cell].hasAtomics)
-    std::fill_n(getUses(cell, Atomic), warps, Uses{});
-  writes[cell] = {clock, warp.getLine(), uint8_t(warp.index),
-                  uint8_t(warp.lane), clock == inFlight};
+bool SharedMemory::seesRepeatedWrite(const Warp &warp, uint32_t cell,
+                                     LaneMask reader) {
+  if (!(cells[cell].users[Access::Read] >> warp.index & 1))
+    return false;
+  const Access &mine = getUse(cell, Access::Read, warp.index);
+  return mine.hasEarlier || mine.lanes & reader ||
+         mine.clock < warp.order.synchronizedAt;
 }
 
 const std::byte *SharedMemory::read(const Warp &warp, uint64_t address,
                                     unsigned size) {
-  LaneMask self = 1u << warp.lane;
-  forEachCell(address, size, [&](size_t cell, unsigned, unsigned) {
-    if (!seesWrite(warp, cell) && !seesRepeatedWrite(warp, cell, self))
-      reportWrite(warp, cell, "read");
-    checkUses(warp, cell, Atomic, "read");
-    recordUse(warp, cell, Read, self);
+  Access now = warp.makeAccess(Access::Read);
+  forEachCell(address, size, [&](Place place) {
+    const Access &write = cells[place.cell].write;
+    if (!warp.order.sees(warp.lane, write) &&
+        !seesRepeatedWrite(warp, place.cell, now.lanes))
+      report(warp, place, write, now, /*lacksOnlyFence=*/false);
+    checkUses(warp, place, Access::Atomic, now, byLane(warp));
+    recordUse(warp, place.cell, now);
   });
   return &data[address];
 }
 
-const std::byte *SharedMemory::readTogether(const Warp &warp, uint64_t address,
-                                            unsigned size) {
-  forEachCell(address, size, [&](size_t cell, unsigned, unsigned) {
-    if (writes[cell].clock >= warp.seen[writes[cell].warp] &&
-        !seesRepeatedWrite(warp, cell, 0))
-      reportWrite(warp, cell, "read");
-    checkUses(warp, cell, Atomic, "read");
-    // No lane of this warp can overtake the read, so none is recorded.
-    recordUse(warp, cell, Read, 0);
-  });
-  return &data[address];
-}
-
-void SharedMemory::write(const Warp &warp, uint64_t address, unsigned size,
+bool SharedMemory::write(const Warp &warp, uint64_t address, unsigned size,
                          const std::byte *value) {
-  forEachCell(address, size, [&](size_t cell, unsigned done, unsigned bytes) {
+  Access now = warp.makeAccess(Access::Write);
+  forEachCell(address, size, [&](Place place) {
     // Repeating a concurrent write is harmless. Like a read, it conflicts only
     // with writes of something else.
-    if (!seesWrite(warp, cell) && writes[cell].clock != inFlight &&
-        !std::memcmp(&data[address + done], value + done, bytes))
-      recordUse(warp, cell, Read, 1u << warp.lane);
+    const Access &write = cells[place.cell].write;
+    if (!warp.order.sees(warp.lane, write) && write.clock != Access::inFlight &&
+        write.agent == write.warp &&
+        !std::memcmp(&data[place.address], value + (place.address - address),
+                     place.size))
+      recordUse(warp, place.cell, warp.makeAccess(Access::Read));
     else
-      recordWrite(warp, cell, warp.clock);
+      recordWrite(warp, place, now, byLane(warp));
   });
+  bool changes = std::memcmp(&data[address], value, size) != 0;
   std::memcpy(&data[address], value, size);
+  return changes;
 }
 
 std::byte *SharedMemory::accessAtomically(const Warp &warp, uint64_t address,
                                           unsigned size) {
-  forEachCell(address, size, [&](size_t cell, unsigned, unsigned) {
-    if (!seesWrite(warp, cell))
-      reportWrite(warp, cell, "atomic update");
-    checkUses(warp, cell, Read, "atomic update");
-    recordUse(warp, cell, Atomic, 1u << warp.lane);
+  Access now = warp.makeAccess(Access::Atomic);
+  forEachCell(address, size, [&](Place place) {
+    check(warp, place, cells[place.cell].write, now, byLane(warp));
+    for (unsigned kind : {Access::Read, Access::WgmmaRead, Access::BulkRead})
+      checkUses(warp, place, kind, now, byLane(warp));
+    recordUse(warp, place.cell, now);
   });
   return &data[address];
 }
 
-void SharedMemory::beginAsyncWrite(const Warp &warp, uint64_t address,
-                                   unsigned size) {
-  forEachCell(address, size, [&](size_t cell, unsigned, unsigned) {
-    recordWrite(warp, cell, inFlight);
+const std::byte *SharedMemory::readTogether(const Warp &warp,
+                                            uint64_t address) {
+  Access now = warp.makeAccess(Access::Read);
+  now.lanes = 0; // No lane of this warp can overtake the read.
+  forEachCell(address, chunkBytes, [&](Place place) {
+    const Access &write = cells[place.cell].write;
+    if (!warp.order.allSee(write) && !seesRepeatedWrite(warp, place.cell, 0))
+      report(warp, place, write, now, /*lacksOnlyFence=*/false);
+    checkUses(warp, place, Access::Atomic, now, byLane(warp));
+    recordUse(warp, place.cell, now);
+  });
+  return &data[address];
+}
+
+std::byte *SharedMemory::writeTogether(const Warp &warp, uint64_t address) {
+  Access now = warp.makeAccess(Access::MatrixWrite);
+  now.lanes = allLanes;
+  forEachCell(address, chunkBytes, [&](Place place) {
+    recordWrite(warp, place, now, byWarps({&warp, 1}));
+  });
+  return &data[address];
+}
+
+const std::byte *SharedMemory::readBulk(const Warp &warp, const Access &access,
+                                        uint64_t address) {
+  forEachCell(address, chunkBytes, [&](Place place) {
+    check(warp, place, cells[place.cell].write, access, byLane(warp));
+    checkUses(warp, place, Access::Atomic, access, byLane(warp));
+    recordUse(warp, place.cell, access);
+  });
+  return &data[address];
+}
+
+void SharedMemory::readForWgmma(std::span<const Warp> warps,
+                                const Access &access,
+                                std::span<const uint32_t> addresses,
+                                void *values) {
+  const Warp &warp = warps.front();
+  auto *next = static_cast<std::byte *>(values);
+  Access checked; // Neighbours mostly come from one copy.
+  for (uint32_t address : addresses) {
+    forEachCell(address, chunkBytes, [&](Place place) {
+      const Access &write = cells[place.cell].write;
+      if (write.clock != checked.clock || write.agent != checked.agent ||
+          write.kind != checked.kind ||
+          (write.agent == write.warp && write.lanes != checked.lanes)) {
+        check(warp, place, write, access, byWarps(warps));
+        checked = write;
+      }
+      checkUses(warp, place, Access::Atomic, access, byWarps(warps));
+      recordUse(warp, place.cell, access);
+    });
+    next = std::copy_n(&data[address], chunkBytes, next);
+  }
+}
+
+void SharedMemory::beginAsyncWrite(const Warp &warp, Access::Kind kind,
+                                   uint64_t address, unsigned size) {
+  Access now = warp.makeAccess(kind);
+  now.clock = Access::inFlight;
+  forEachCell(address, size, [&](Place place) {
+    recordWrite(warp, place, now, byLane(warp));
   });
 }
 
-std::byte *SharedMemory::endAsyncWrite(const Warp &warp, uint64_t address,
-                                       unsigned size) {
-  forEachCell(address, size, [&](size_t cell, unsigned, unsigned) {
-    writes[cell].clock = warp.clock;
+std::byte *SharedMemory::endAsyncWrite(Agent agent, Clock time,
+                                       uint64_t address, unsigned size) {
+  forEachCell(address, size, [&](Place place) {
+    cells[place.cell].write.agent = agent;
+    cells[place.cell].write.clock = time;
   });
   return &data[address];
+}
+
+static constexpr unsigned barrierBytes = 8;
+
+void SharedMemory::markBarrier(const Warp &warp, uint64_t address,
+                               bool isValid) {
+  checkAlignment(address, barrierBytes);
+  Access now = warp.makeAccess(isValid ? Access::BarrierInit : Access::Write);
+  forEachCell(address, barrierBytes, [&](Place place) {
+    recordWrite(warp, place, now, byLane(warp));
+  });
+}
+
+void SharedMemory::checkBarrier(const Warp &warp, uint64_t address) {
+  checkAlignment(address, barrierBytes);
+  forEachCell(address, barrierBytes, [&](Place place) {
+    const Access &write = cells[place.cell].write;
+    if (write.kind != Access::BarrierInit)
+      fail(Status::LaunchFailed, "there is no initialised mbarrier at shared ",
+           "offset ", getOffset(address));
+    check(warp, place, write, warp.makeAccess(Access::Atomic), byLane(warp));
+  });
 }
 
 } // namespace moe::emulator

@@ -5,7 +5,7 @@
 
 #include "Machine/Warp.h"
 
-#include <memory>
+#include <span>
 
 namespace moe::emulator {
 
@@ -13,76 +13,89 @@ namespace moe::emulator {
 /// earlier one that conflicts with it, whichever way the scheduler ran them.
 ///
 /// History is kept for cells. A 16-byte chunk starts as one cell and is split
-/// as finely as its narrowest access. Clocks never restart within a launch, so
-/// what earlier blocks left behind is simply in the past.
+/// as finely as its narrowest access.
 class SharedMemory {
 public:
-  SharedMemory(const Kernel &kernel, uint32_t dynamicBytes, unsigned warps);
+  static constexpr unsigned chunkBytes = 16;
+
+  SharedMemory(const Kernel &kernel, uint32_t dynamicBytes);
 
   /// Prepares for a new block.
   void reset();
+  /// The offset of an address within its array.
+  size_t getOffset(uint64_t address) const;
 
   const std::byte *read(const Warp &warp, uint64_t address, unsigned size);
-  /// A read whose result goes to the whole warp, as ldmatrix's does.
-  const std::byte *readTogether(const Warp &warp, uint64_t address,
-                                unsigned size);
-  void write(const Warp &warp, uint64_t address, unsigned size,
+  /// Returns whether the bytes changed.
+  bool write(const Warp &warp, uint64_t address, unsigned size,
              const std::byte *value);
   std::byte *accessAtomically(const Warp &warp, uint64_t address,
                               unsigned size);
 
-  /// Between these two calls, any access to the bytes is a fault.
-  void beginAsyncWrite(const Warp &warp, uint64_t address, unsigned size);
-  std::byte *endAsyncWrite(const Warp &warp, uint64_t address, unsigned size);
+  /// Accesses to a chunk by the whole warp, as ldmatrix and stmatrix make.
+  const std::byte *readTogether(const Warp &warp, uint64_t address);
+  std::byte *writeTogether(const Warp &warp, uint64_t address);
+
+  /// Reads through the async proxy, which last until `access` is waited for. A
+  /// wgmma reads chunks into `values`, on behalf of all its `warps`.
+  const std::byte *readBulk(const Warp &warp, const Access &access,
+                            uint64_t address);
+  void readForWgmma(std::span<const Warp> warps, const Access &access,
+                    std::span<const uint32_t> addresses, void *values);
+
+  /// Between these two calls, any access to the bytes is a fault. Afterwards
+  /// the write counts as made by `agent` at `time`.
+  void beginAsyncWrite(const Warp &warp, Access::Kind kind, uint64_t address,
+                       unsigned size);
+  std::byte *endAsyncWrite(Agent agent, Clock time, uint64_t address,
+                           unsigned size);
+
+  /// An mbarrier lasts from its initialisation until anything overwrites it.
+  void markBarrier(const Warp &warp, uint64_t address, bool isValid);
+  void checkBarrier(const Warp &warp, uint64_t address);
 
 private:
-  static constexpr unsigned chunkBytes = 16;
-  static constexpr Clock inFlight = ~Clock(0);
+  /// The first kinds of Access, which do not replace a cell's write.
+  static constexpr unsigned useKinds = Access::BulkRead + 1;
 
-  struct Write {
-    Clock clock;
-    uint32_t line;
-    uint8_t warp, lane;
-    bool isAsync;
-    bool hasReads, hasAtomics; // Since this write.
+  struct Cell {
+    Access write;
+    /// For each kind, the warps that have made such a use since the write.
+    std::array<uint32_t, useKinds> users{};
   };
-  /// The reads, or the atomics, that one warp has made since the last write.
-  struct Uses {
-    Clock clock; // Zero if none.
-    LaneMask lanes;
-    uint32_t line : 31;
-    uint32_t hasEarlier
-        : 1; // There was a use before the warp last synchronised.
+  struct Chunk {
+    uint32_t firstCell;
+    uint8_t cellShift; // Its cells have 2^cellShift bytes.
   };
-  enum UseKind { Read, Atomic };
-  struct Free {
-    void operator()(void *pointer) const { std::free(pointer); }
+  struct Place {
+    uint32_t cell, address, size;
   };
 
   template <typename Visit>
   void forEachCell(uint64_t address, unsigned size, Visit visit);
-  void split(size_t chunk, unsigned cellSize);
-  Uses *getUses(size_t cell, UseKind kind) const {
-    return &uses[(kind * cells + cell) * warps];
-  }
+  void split(Chunk &chunk, unsigned cellShift);
+  Access &getUse(uint32_t cell, unsigned kind, unsigned warp);
   void checkBounds(uint64_t address, unsigned size) const;
-  void checkUses(const Warp &warp, size_t cell, UseKind kind,
-                 const char *action) const;
-  void recordUse(const Warp &warp, size_t cell, UseKind kind, LaneMask lanes);
-  void recordWrite(const Warp &warp, size_t cell, Clock clock);
-  bool seesWrite(const Warp &warp, size_t cell) const;
-  bool seesRepeatedWrite(const Warp &warp, size_t cell, LaneMask reader) const;
-  [[noreturn]] void reportWrite(const Warp &warp, size_t cell,
-                                const char *action) const;
-  size_t getOffset(size_t cell) const;
+  template <typename Sees>
+  void check(const Warp &warp, Place place, const Access &earlier,
+             const Access &now, Sees sees) const;
+  template <typename Sees>
+  void checkUses(const Warp &warp, Place place, unsigned kind,
+                 const Access &now, Sees sees);
+  template <typename Sees>
+  void recordWrite(const Warp &warp, Place place, const Access &now, Sees sees);
+  void recordUse(const Warp &warp, uint32_t cell, Access now);
+  bool seesRepeatedWrite(const Warp &warp, uint32_t cell, LaneMask reader);
+  [[noreturn]] void report(const Warp &warp, Place place, const Access &earlier,
+                           const Access &now, bool lacksOnlyFence) const;
 
   std::vector<Extent> variables;
-  unsigned warps;
-  size_t chunks, cells;
   std::vector<std::byte> data;
-  std::vector<uint8_t> cellSizes; // By chunk.
-  std::unique_ptr<Write[], Free> writes;
-  std::unique_ptr<Uses[], Free> uses;
+  std::vector<Chunk> chunks;
+  std::vector<Cell> cells;
+  /// By kind, warp and cell: the latest use, with the lanes of all those since
+  /// the warp last synchronised.
+  std::array<std::array<std::vector<Access>, maxWarps>, useKinds> uses;
 };
 
 } // namespace moe::emulator

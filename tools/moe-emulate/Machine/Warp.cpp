@@ -6,22 +6,28 @@
 
 #include <algorithm>
 #include <cstring>
+#include <utility>
 
 namespace moe::emulator {
 
 Warp::Warp(Block &block, unsigned index)
-    : block(block), index(index), kernel(*block.launch.kernel),
-      slots(new SlotValue[kernel.slots.size()]),
+    : block(block), index(index), order(*this, index),
+      kernel(*block.launch.kernel), slots(new SlotValue[kernel.slots.size()]),
       localMemory(size_t(kernel.localBytes) * warpSize) {}
 
-void Warp::start(Clock now) {
+void Warp::start() {
   uint64_t threads = block.launch.block.count() - uint64_t(index) * warpSize;
   live = threads >= warpSize ? allLanes : ~(allLanes << threads);
   ready = {{0, live}};
-  initializedSlots = steps = stepsAtRetry = 0;
-  clock = now;
-  seen.fill(now);
+  initializedSlots = steps = stepsAtRetry = stepsAtWait = triggered = 0;
+  order.reset();
+  polls.clear();
+  copies.clear();
   committedGroups.fill(0);
+  bulkStores.clear();
+  if (kernel.hasWgmma)
+    wgmmaRegisters.emplace(kernel.slots.size());
+  registerCount = kernel.getEntryRegisters();
   fillWithPoison(localMemory.data(), localMemory.size());
 }
 
@@ -63,13 +69,18 @@ void Warp::runPath(uint64_t stop) {
     if (instruction.guard)
       lanes &= test(*instruction.guard, instruction.negateGuard);
     ++steps;
-    if (lanes)
-      instruction.execute(*this, instruction, lanes);
+    if (!lanes)
+      continue;
+    if (wgmmaRegisters && instruction.role != Instruction::Wgmma)
+      wgmmaRegisters->use(instruction);
+    instruction.execute(*this, instruction, lanes);
   } while (running.pc < joinPc && steps < stop);
 }
 
 bool Warp::run(unsigned budget) {
   uint64_t first = steps, stop = steps + budget;
+  for (; !spinning.empty(); spinning.pop_back())
+    addPath(ready, spinning.back());
   while (!barrier && steps < stop) {
     if (ready.empty()) {
       // Waiting lanes try again, unless nothing has happened since last time.
@@ -85,16 +96,29 @@ bool Warp::run(unsigned budget) {
     runPath(stop);
     addPath(ready, running);
   }
-  if (steps > block.launch.stepLimit)
-    fail(Status::LaunchTimeout, "hang: the warp is still running after ",
-         block.launch.stepLimit, " instructions (see --step-limit)");
+  if (uint64_t limit = block.grid.settings.stepLimit; steps > limit)
+    fail(Status::LaunchTimeout, "hang: the warp is still running after ", limit,
+         " instructions (see --step-limit)");
+  // No loop that merely waits is this long.
+  constexpr unsigned longestSpin = 512;
+  if (steps != first && steps - stepsAtWait > longestSpin)
+    block.noteProgress();
+  if (barrier || !spinning.empty())
+    stepsAtWait = steps;
   return steps != first;
 }
 
 std::string Warp::describeWait() const {
   if (barrier)
-    return concat("warp ", index, " waits at line ", getLine(), " for barrier ",
-                  *barrier);
+    return concat("warp ", index, " waits at line ", getLine(), " for ",
+                  barrier == warpgroupBarrier ? "the rest of its warpgroup"
+                                              : concat("barrier ", *barrier));
+  if (!spinning.empty() || !ready.empty())
+    return concat("warp ", index, " spins at line ", spinLine,
+                  awaited ? " on " + awaited->describe()
+                  : current->role == Instruction::RegisterRequest
+                      ? " for registers that no setmaxnreg.dec has freed"
+                      : "");
   std::string text;
   for (Path path : waiting)
     text += concat(text.empty() ? "" : "; ", "lanes ", Hex{path.lanes},
@@ -118,6 +142,8 @@ void Warp::branch(LaneMask lanes, uint32_t target) {
 }
 
 void Warp::exit(LaneMask lanes) {
+  block.trigger(*this, lanes);
+  block.noteProgress();
   live &= ~lanes;
   leave(lanes);
 }
@@ -157,32 +183,24 @@ void Warp::sleep(unsigned barrierId) {
   joinPc = 0;
 }
 
-void Warp::synchronize(LaneMask members) {
-  clock = block.tick();
-  if (!(live & ~members)) {
-    seen[index] = clock;
-    return;
-  }
-  Lanes<Clock> joined{};
-  forEachLane(members, [&](unsigned member) {
-    for (unsigned i = 0; i < warpSize; ++i)
-      joined[i] = std::max(joined[i], seenOfLane[member][i]);
-    joined[member] = clock;
-  });
-  forEachLane(members, [&](unsigned member) { seenOfLane[member] = joined; });
+void Warp::spin(LaneMask lanes, bool repeats) {
+  addPath(spinning, {running.pc - repeats, lanes});
+  leave(lanes);
+  spinLine = getLine();
+  awaited = nullptr;
+  block.noteSpin();
 }
 
-bool Warp::isAfterLanes(Clock time, LaneMask lanes) const {
-  bool result = true;
-  forEachLane(lanes & ~(1u << lane), [&](unsigned other) {
-    result &= time < seenOfLane[lane][other];
-  });
-  return result;
+void Warp::poll(LaneMask lanes, uint64_t digest) {
+  auto [last, isFirst] = polls.try_emplace(current, digest);
+  if (!isFirst && std::exchange(last->second, digest) == digest)
+    spin(lanes);
 }
 
-std::byte *Warp::accessUnshared(Space space, uint64_t address, unsigned size) {
+std::byte *Warp::accessUnshared(Access::Kind kind, Space space,
+                                uint64_t address, unsigned size) {
   if (space == Space::Global || space == Space::Const)
-    return block.global.access(address, size);
+    return block.grid.access(*this, makeAccess(kind), address, size);
   bool isLocal = space == Space::Local;
   size_t limit = isLocal ? kernel.localBytes : block.launch.parameters.size();
   if (size > limit || address > limit - size)
@@ -196,8 +214,9 @@ std::byte *Warp::accessUnshared(Space space, uint64_t address, unsigned size) {
 const std::byte *Warp::load(Space space, uint64_t address, unsigned size) {
   checkAlignment(address, size);
   resolveGeneric(space, address);
-  return space == Space::Shared ? block.shared.read(*this, address, size)
-                                : accessUnshared(space, address, size);
+  return space == Space::Shared
+             ? block.shared.read(*this, address, size)
+             : accessUnshared(Access::Read, space, address, size);
 }
 
 static void checkWritable(Space space) {
@@ -210,33 +229,29 @@ void Warp::store(Space space, uint64_t address, unsigned size,
   checkAlignment(address, size);
   resolveGeneric(space, address);
   checkWritable(space);
-  if (space == Space::Shared)
-    block.shared.write(*this, address, size, value);
-  else
-    std::memcpy(accessUnshared(space, address, size), value, size);
+  if (space == Space::Shared) {
+    if (block.shared.write(*this, address, size, value))
+      block.noteProgress();
+    return;
+  }
+  bool repeats =
+      space == Space::Global && block.grid.history &&
+      !std::memcmp(block.grid.memory.access(address, size), value, size);
+  std::memcpy(accessUnshared(repeats ? Access::RepeatedWrite : Access::Write,
+                             space, address, size),
+              value, size);
+  block.noteProgress();
 }
 
-std::byte *Warp::accessAtomically(Space space, uint64_t address,
-                                  unsigned size) {
+std::byte *Warp::accessStrongly(Access::Kind kind, Space space,
+                                uint64_t address, unsigned size) {
   checkAlignment(address, size);
   resolveGeneric(space, address);
-  checkWritable(space);
+  if (kind != Access::StrongRead)
+    checkWritable(space);
   return space == Space::Shared
              ? block.shared.accessAtomically(*this, address, size)
-             : accessUnshared(space, address, size);
-}
-
-void Warp::completeCopies(LaneMask lanes, int64_t kept) {
-  std::erase_if(copies, [&](AsyncCopy &copy) {
-    if (!(lanes >> copy.lane & 1) ||
-        copy.group + kept >= committedGroups[copy.lane])
-      return false;
-    if (copy.source)
-      std::memcpy(copy.value.data(), copy.source, copy.sourceSize);
-    std::memcpy(block.shared.endAsyncWrite(*this, copy.destination, copy.size),
-                copy.value.data(), copy.size);
-    return true;
-  });
+             : accessUnshared(kind, space, address, size);
 }
 
 } // namespace moe::emulator

@@ -4,7 +4,9 @@
 #define MOE_EMULATE_MACHINE_WARP_H
 
 #include "Error.h"
-#include "Ptx/Program.h"
+#include "Machine/AsyncCopies.h"
+#include "Machine/WarpOrder.h"
+#include "Machine/WgmmaRegisters.h"
 
 #include <array>
 #include <bit>
@@ -13,14 +15,11 @@
 namespace moe::emulator {
 
 class Block;
+class MemoryBarrier;
 
 template <typename T>
 using Lanes = std::array<T, warpSize>;
 inline constexpr unsigned maxWarps = 32;
-
-/// Logical time. A warp's clock advances whenever it synchronises.
-using Clock = uint32_t;
-using VectorClock = std::array<Clock, maxWarps>;
 
 template <typename Visit>
 void forEachLane(LaneMask lanes, Visit visit) {
@@ -28,22 +27,17 @@ void forEachLane(LaneMask lanes, Visit visit) {
     visit(unsigned(std::countr_zero(lanes)));
 }
 
-/// A cp.async that its thread has not yet waited for.
-struct AsyncCopy {
-  std::array<std::byte, 16> value; // If the source was read at issue.
-  const std::byte *source;         // Otherwise.
-  uint32_t destination, group;
-  uint8_t lane, size, sourceSize;
-};
-
 /// Lanes that have diverged are kept as paths. The path earliest in the code
 /// runs first, and paths that meet merge.
 class Warp {
 public:
+  /// What `barrier` holds while the warp waits for the rest of its warpgroup.
+  static constexpr unsigned warpgroupBarrier = ~0u;
+
   Warp(Block &block, unsigned index);
 
-  /// Prepares for a new block, in which all earlier clocks are in the past.
-  void start(Clock now);
+  /// Prepares for a new block.
+  void start();
   /// Runs for up to `budget` instructions. Returns false if none could run.
   bool run(unsigned budget);
   /// Says what a warp that cannot run is waiting for.
@@ -75,34 +69,38 @@ public:
   bool meet(LaneMask lanes, LaneMask members);
   /// Stops the warp until its block releases the barrier.
   void sleep(unsigned barrierId);
-
-  // Happens-before.
-  /// Orders the earlier accesses of `members` before their later ones.
-  void synchronize(LaneMask members);
-  /// Whether the current lane is ordered after what `lanes` of warp `other`
-  /// did at `time`.
-  bool isAfter(Clock time, unsigned other, LaneMask lanes) const {
-    return time < seen[other] || (other == index && isAfterLanes(time, lanes));
-  }
+  /// Lets everything else run first, as `lanes` have polled in vain. With
+  /// `repeats`, they will then run this instruction again.
+  void spin(LaneMask lanes, bool repeats = false);
+  /// Spins if this instruction found the same as last time.
+  void poll(LaneMask lanes, uint64_t digest);
 
   // Memory, for the current lane.
+  Access makeAccess(Access::Kind kind) const {
+    return {order.clock,  1u << lane, getLine(),
+            Agent(index), kind,       uint8_t(index)};
+  }
   const std::byte *load(Space space, uint64_t address, unsigned size);
   void store(Space space, uint64_t address, unsigned size,
              const std::byte *value);
-  std::byte *accessAtomically(Space space, uint64_t address, unsigned size);
-  /// Finishes the copies of `lanes`, except for their last `kept` groups.
-  void completeCopies(LaneMask lanes, int64_t kept);
+  std::byte *accessStrongly(Access::Kind kind, Space space, uint64_t address,
+                            unsigned size);
+  std::byte *accessUnshared(Access::Kind kind, Space space, uint64_t address,
+                            unsigned size);
 
   Block &block;
   const unsigned index;
   unsigned lane = 0; // The lane that accesses memory, and that a fault names.
-  LaneMask live = 0;
+  LaneMask live = 0, triggered = 0;
   const Instruction *current = nullptr;
   std::optional<unsigned> barrier;
-  Clock clock = 0;
-  VectorClock seen{}; // Everything that warp w did before seen[w] is visible.
+  const MemoryBarrier *awaited = nullptr; // By the last spin, if any.
+  WarpOrder order;
   std::vector<AsyncCopy> copies;
   Lanes<uint32_t> committedGroups{};
+  std::map<unsigned, BulkStores> bulkStores; // By lane.
+  std::optional<WgmmaRegisters> wgmmaRegisters;
+  unsigned registerCount = 0; // For setmaxnreg.
 
 private:
   struct Path {
@@ -117,8 +115,6 @@ private:
   void leave(LaneMask lanes);
   void runPath(uint64_t stop);
   void initializeSlots(uint32_t end);
-  bool isAfterLanes(Clock time, LaneMask lanes) const;
-  std::byte *accessUnshared(Space space, uint64_t address, unsigned size);
 
   const Kernel &kernel;
   std::unique_ptr<SlotValue[]> slots;
@@ -127,10 +123,10 @@ private:
 
   Path running{};
   uint32_t joinPc = 0; // The running path stops here, to let others catch up.
-  std::vector<Path> ready, waiting; // The earliest is last.
-  uint64_t steps = 0, stepsAtRetry = 0;
-  /// Like `seen`, between lanes that synchronised without the rest.
-  Lanes<Lanes<Clock>> seenOfLane{};
+  std::vector<Path> ready, waiting, spinning; // The earliest is last.
+  uint64_t steps = 0, stepsAtRetry = 0, stepsAtWait = 0;
+  uint32_t spinLine = 0;
+  std::map<const Instruction *, uint64_t> polls;
 };
 
 /// Where a state space appears among generic addresses.

@@ -180,8 +180,10 @@ private:
         kernel.maxThreads = parseThreadCounts();
       else if (lexer.accept(".reqntid"))
         kernel.requiredThreads = parseThreadCounts();
-      else if (lexer.accept(".minnctapersm") || lexer.accept(".maxnreg"))
-        lexer.takeInteger();
+      else if (lexer.accept(".minnctapersm"))
+        kernel.minBlocks = std::max(lexer.takeCount(1024), 1u);
+      else if (lexer.accept(".maxnreg"))
+        kernel.maxRegisters = lexer.takeCount(1024);
       else if (!skipAnnotation())
         lexer.error("unknown directive '", lexer.take(), "'");
     }
@@ -251,8 +253,7 @@ private:
     std::string_view name = lexer.takeName();
     if (!guard && lexer.accept(":"))
       return parseLabel(name, symbols);
-    Instruction instruction =
-        Statement::decode(name, lexer, symbols, module.target);
+    Instruction instruction = Statement::decode(name, lexer, symbols, module);
     instruction.guard = guard;
     instruction.negateGuard = negateGuard;
     instruction.slotsEnd = kernel.slots.size();

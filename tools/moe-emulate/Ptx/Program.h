@@ -3,6 +3,7 @@
 #ifndef MOE_EMULATE_PTX_PROGRAM_H
 #define MOE_EMULATE_PTX_PROGRAM_H
 
+#include <algorithm>
 #include <cstdint>
 #include <map>
 #include <optional>
@@ -20,6 +21,7 @@ struct Instruction;
 inline constexpr unsigned warpSize = 32;
 using LaneMask = uint32_t;
 inline constexpr LaneMask allLanes = ~0u;
+inline constexpr unsigned registersPerMultiprocessor = 65536;
 
 /// What fresh storage holds: a NaN in every float format, and a wild index.
 inline constexpr uint32_t poison = 0x7ff57ff5;
@@ -61,11 +63,19 @@ inline constexpr Type predicate{Type::Predicate, 1}, b32{Type::Bits, 32},
 enum class Space : uint8_t { Generic, Global, Const, Shared, Local, Param };
 enum class Rounding : uint8_t { Nearest, Zero, Down, Up };
 
+/// The memory ordering of an access or a fence. Strong accesses do not race
+/// with each other.
+struct Semantics {
+  bool isStrong : 1 = false, acquires : 1 = false, releases : 1 = false;
+  bool isBlockScoped : 1 = false;
+};
+
 /// An instruction's modifiers, as far as they matter while it runs.
 struct Modifiers {
   Type type, sourceType;
   Space space = Space::Generic;
   Rounding rounding = Rounding::Nearest;
+  Semantics semantics;
   uint8_t count = 1; // Vector length.
   uint8_t mode = 0;  // Its meaning depends on the opcode.
   bool flush = false, saturate = false, relu = false;
@@ -83,12 +93,17 @@ struct Register {
 using Executor = void (*)(Warp &, const Instruction &, LaneMask);
 
 struct Instruction {
+  /// The few that the machine treats specially.
+  enum Role : uint8_t { Ordinary, Move, Wgmma, RegisterRequest };
+
   Executor execute = nullptr;
   Executor inner = nullptr;       // For executors that wrap another.
   std::vector<Register> operands; // In the order written.
   std::vector<int64_t> literals;  // Address offsets, branch targets and so on.
   std::optional<Register> guard;
   bool negateGuard = false;
+  Role role = Ordinary;
+  uint8_t outputs = 0; // How many operands, from the first, are written.
   Modifiers modifiers;
   uint32_t line = 0;
   uint32_t slotsEnd = 0; // The instruction uses no slot from here on.
@@ -113,7 +128,19 @@ struct Kernel {
   std::vector<Extent> parameters, sharedVariables;
   uint32_t staticSharedBytes = 0, dynamicSharedOffset = 0, localBytes = 0;
   std::optional<Dim3> maxThreads, requiredThreads;
+  uint32_t minBlocks = 1, maxRegisters = 256;
+  bool hasWgmma = false, setsRegisters = false, hasStrongGlobalAccess = false;
 
+  uint32_t getMaxThreads() const {
+    Dim3 limit = maxThreads.value_or(requiredThreads.value_or(Dim3{1024}));
+    return std::clamp<uint64_t>(limit.count(), 1, 1024);
+  }
+  /// What ptxas gives each thread of a kernel that uses setmaxnreg.
+  uint32_t getEntryRegisters() const {
+    uint32_t threads = maxThreads || requiredThreads ? getMaxThreads() : 1;
+    uint32_t share = registersPerMultiprocessor / (threads * minBlocks);
+    return std::max(std::min(share, maxRegisters) / 8, 1u) * 8;
+  }
   uint32_t parameterBytes() const {
     return parameters.empty() ? 0 : parameters.back().end();
   }

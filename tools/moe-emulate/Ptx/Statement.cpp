@@ -11,8 +11,9 @@ static const InstructionTable &getInstructions() {
     InstructionTable all;
     for (auto get :
          {getCompareInstructions, getControlInstructions,
-          getConvertInstructions, getIntegerInstructions, getFloatInstructions,
-          getMatrixInstructions, getMemoryInstructions})
+          getConvertInstructions, getCopyInstructions, getIntegerInstructions,
+          getFloatInstructions, getMatrixInstructions, getMemoryInstructions,
+          getSynchronizeInstructions, getWarpgroupInstructions})
       all.merge(get());
     return all;
   }();
@@ -20,8 +21,8 @@ static const InstructionTable &getInstructions() {
 }
 
 Statement::Statement(std::string_view opcode, Lexer &lexer, Symbols &symbols,
-                     int target)
-    : lexer(lexer), symbols(symbols), target(target), spelling(opcode) {
+                     const Module &module)
+    : lexer(lexer), symbols(symbols), module(module), spelling(opcode) {
   instruction.line = lexer.getLine();
   while (lexer.atDirective()) {
     spelling += lexer.peek();
@@ -30,10 +31,10 @@ Statement::Statement(std::string_view opcode, Lexer &lexer, Symbols &symbols,
 }
 
 Instruction Statement::decode(std::string_view opcode, Lexer &lexer,
-                              Symbols &symbols, int target) {
+                              Symbols &symbols, const Module &module) {
   // Opcodes such as `add` are in two tables, and the type tells them apart.
   static const InstructionTable floatInstructions = getFloatInstructions();
-  Statement statement(opcode, lexer, symbols, target);
+  Statement statement(opcode, lexer, symbols, module);
   bool isFloat = floatInstructions.contains(opcode) &&
                  std::ranges::any_of(statement.unclaimed, [](auto modifier) {
                    return Type::parse(modifier).value_or(b32).isFloat();
@@ -87,14 +88,43 @@ Space Statement::takeSpace() {
   using enum Space;
   constexpr Space spaces[] = {Global, Const, Shared, Shared,
                               Local,  Param, Param};
+  // Without clusters, a block's cluster is the block itself.
+  if (accept("shared::cluster")) {
+    requireTarget(90);
+    return modifiers.space = Shared;
+  }
   auto index =
       choose("global const shared shared::cta local param param::entry");
   return modifiers.space = index ? spaces[*index] : Generic;
 }
 
+Semantics Statement::takeSemantics(Semantics implied) {
+  enum { Relaxed, Acquire, Release };
+  Semantics &semantics = modifiers.semantics = implied;
+  if (auto ordering = choose("relaxed acquire release acq_rel sc"))
+    semantics = {true, ordering != Relaxed && ordering != Release,
+                 ordering != Relaxed && ordering != Acquire};
+  if (semantics.isStrong)
+    semantics.isBlockScoped = choose("cta cluster gpu gl sys").value_or(2) < 2;
+  return semantics;
+}
+
+bool Statement::takeCacheHints() {
+  accept("L1::evict_normal L1::evict_unchanged L1::evict_first "
+         "L1::evict_last L1::no_allocate");
+  accept("L2::64B L2::128B L2::256B");
+  return accept("L2::cache_hint");
+}
+
 void Statement::requireTarget(int minimum) const {
-  if (target < minimum)
-    error("the target is sm_", target, ", but sm_", minimum, " is needed");
+  if (module.target < minimum)
+    error("the target is sm_", module.target, ", but sm_", minimum,
+          " is needed");
+}
+
+void Statement::requireHopper() const {
+  if (module.target != 90 || !module.isArchSpecific)
+    error("the target is sm_", module.target, ", but sm_90a is needed");
 }
 
 void Statement::reachOperand() {
@@ -138,6 +168,7 @@ void Statement::readOutput(Type type, Width width) {
   if (!found)
     error("unknown register '", name, "'");
   instruction.operands.push_back(*found);
+  ++instruction.outputs;
 }
 
 void Statement::readInput(Type type, Width width) {
@@ -217,12 +248,22 @@ void Statement::discard() {
   instruction.operands.push_back(symbols.getSink(false));
 }
 
-void Statement::address() {
+void Statement::openAddress() {
   beginOperand();
   lexer.expect("[");
   readInput(b32, Width::AtLeast);
   bool hasOffset = lexer.accept("+") || lexer.peek() == "-";
   instruction.literals.push_back(hasOffset ? lexer.takeInteger() : 0);
+}
+
+void Statement::address() {
+  openAddress();
+  lexer.expect("]");
+}
+
+void Statement::tensorAddress(unsigned rank) {
+  openAddress();
+  inputs(rank, b32);
   lexer.expect("]");
 }
 
@@ -234,6 +275,14 @@ void Statement::label() {
 uint32_t Statement::immediate(uint32_t limit) {
   beginOperand();
   return lexer.takeCount(limit);
+}
+
+int Statement::sign() {
+  beginOperand();
+  int64_t value = lexer.takeInteger();
+  if (value != 1 && value != -1)
+    error("expected 1 or -1 but found ", value);
+  return value;
 }
 
 } // namespace moe::emulator

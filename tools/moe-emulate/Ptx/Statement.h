@@ -16,10 +16,15 @@ using InstructionTable = std::map<std::string_view, void (*)(Statement &)>;
 InstructionTable getCompareInstructions();
 InstructionTable getControlInstructions();
 InstructionTable getConvertInstructions();
+InstructionTable getCopyInstructions();
 InstructionTable getFloatInstructions();
 InstructionTable getIntegerInstructions();
 InstructionTable getMatrixInstructions();
 InstructionTable getMemoryInstructions();
+InstructionTable getSynchronizeInstructions();
+InstructionTable getWarpgroupInstructions();
+/// Decodes what follows `cp.async.bulk`.
+void decodeBulkCopy(Statement &s);
 
 /// Loads, stores and conversions may use a register wider than their type.
 enum class Width { Exact, AtLeast };
@@ -28,7 +33,7 @@ class Statement {
 public:
   /// Decodes from after the opcode up to and including the semicolon.
   static Instruction decode(std::string_view opcode, Lexer &lexer,
-                            Symbols &symbols, int target);
+                            Symbols &symbols, const Module &module);
 
   // Modifiers. `choices` are separated by spaces and have no leading dot.
   bool accept(std::string_view choices) { return choose(choices).has_value(); }
@@ -37,7 +42,13 @@ public:
   unsigned require(std::string_view choices);
   Type takeType(std::string_view choices);
   Space takeSpace();
+  /// Reads an ordering and a scope. `implied` holds if there is no ordering.
+  Semantics takeSemantics(Semantics implied = {});
+  /// Reads the cache hints, and returns whether a policy operand follows.
+  bool takeCacheHints();
   void requireTarget(int minimum) const;
+  void requireHopper() const;
+  Kernel &getKernel() const { return symbols.getKernel(); }
 
   // Operands.
   /// Counts the scalar operands after the one just read.
@@ -62,8 +73,12 @@ public:
   void discard();
   /// Adds the base to the operands and the offset to the literals.
   void address();
+  /// Reads `[map, {coordinates}]`.
+  void tensorAddress(unsigned rank);
   void label();
   uint32_t immediate(uint32_t limit);
+  /// Reads 1 or -1.
+  int sign();
 
   template <typename... Parts>
   [[noreturn]] void error(Parts... parts) const {
@@ -75,9 +90,10 @@ public:
 
 private:
   Statement(std::string_view opcode, Lexer &lexer, Symbols &symbols,
-            int target);
+            const Module &module);
   void reachOperand();
   void beginOperand();
+  void openAddress();
   std::optional<Register> findRegister(std::string_view name, Type type,
                                        Width width);
   void readOutput(Type type, Width width);
@@ -87,7 +103,7 @@ private:
 
   Lexer &lexer;
   Symbols &symbols;
-  int target;
+  const Module &module;
   std::string spelling;
   std::vector<std::string_view> unclaimed;
   std::string_view lastClaimed;

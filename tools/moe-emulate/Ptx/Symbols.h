@@ -28,6 +28,8 @@ class Symbols {
 public:
   Symbols(Lexer &lexer, Kernel &kernel, Variables moduleVariables);
 
+  Kernel &getKernel() const { return kernel; }
+
   void openScope();
   /// Returns false once the kernel's outermost scope is closed.
   bool closeScope();
