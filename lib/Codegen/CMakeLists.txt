@@ -10,6 +10,8 @@ moe_add_library(MoECodegen
   Pipeline.cpp
   RowStage.cpp
   Target.cpp
+  Team.cpp
+  TopK.cpp
   Val.cpp
   CPU/Backend.cpp
   CPU/Matmul.cpp
@@ -29,6 +31,7 @@ moe_add_library(MoECodegen
   NVIDIA/Matmul.cpp
   NVIDIA/MatmulPlan.cpp
   NVIDIA/Multiplier.cpp
+  NVIDIA/OverlapLoads.cpp
   NVIDIA/Plans.cpp
   NVIDIA/Routing.cpp
   NVIDIA/Rows.cpp

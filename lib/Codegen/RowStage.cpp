@@ -2,63 +2,14 @@
 
 #include "RowStage.h"
 #include "Bodies.h"
+#include "TopK.h"
 #include "moe/Transforms/Lanes.h"
 #include "moe/Transforms/Passes.h"
-
-#include <numeric>
 
 using namespace mlir;
 using namespace moe;
 
 namespace {
-/// Handles `lanes` neighbouring indices from `first`, and updates some values.
-using ChunkBody = function_ref<Vals(Val first, int lanes, Vals carried)>;
-
-/// A range of indices cut into chunks, and the chunks dealt to a team.
-struct Chunks {
-  Chunks(const Team &team, int64_t size, bool vectorize) : team(team) {
-    if (vectorize)
-      lanes = int(std::min<int64_t>(
-          team.lanes,
-          llvm::bit_floor(std::max<uint64_t>(size / team.threads, 1))));
-    // Only a lone thread takes a narrower last chunk.
-    if (team.threads > 1)
-      lanes = int(std::gcd(lanes, size));
-    tail = int(size % lanes);
-    end = size - tail;
-  }
-
-  Vals forWholeChunks(KernelBuilder &kb, ArrayRef<Val> initial,
-                      ChunkBody body) const {
-    return kb.loop({team.thread * lanes, end, team.threads * lanes}, initial,
-                   [&](Val first, Vals carried) {
-                     return body(first, lanes, std::move(carried));
-                   });
-  }
-
-  void forEach(KernelBuilder &kb, ChunkBody body) const {
-    forWholeChunks(kb, {}, body);
-    if (tail)
-      body(end, tail, {});
-  }
-
-  /// `body` folds a chunk into a value with the chunk's lanes.
-  Val reduce(KernelBuilder &kb, Val neutral, Combiner combine,
-             ChunkBody body) const {
-    Val partial = forWholeChunks(kb, kb.splat(neutral, lanes), body).front();
-    Val total = kb.reduceLanes(partial, combine);
-    if (tail) {
-      partial = body(end, tail, {kb.splat(neutral, tail)}).front();
-      total = combine(total, kb.reduceLanes(partial, combine));
-    }
-    return team.reduce(total, combine);
-  }
-
-  const Team &team;
-  int lanes = 1, tail;
-  int64_t end;
-};
-
 class GenericEmitter {
 public:
   GenericEmitter(Kernel &kernel, linalg::GenericOp op, const Team &team)
@@ -185,14 +136,16 @@ private:
       return emitElementwise(kb, combiner, {a, b}).front();
     };
     unsigned loop = reductions.back();
-    Val total =
-        Chunks(team, sizes[loop], canVectorize(op, loop))
-            .reduce(kb, kb.constant(*arith::getNeutralElement(combiner)),
-                    combine, [&](Val first, int lanes, const Vals &partial) {
-                      moveTo(loop, first, lanes);
-                      return accumulate(ArrayRef(reductions).drop_back(),
-                                        partial);
-                    });
+    Chunks chunks(team, sizes[loop], canVectorize(op, loop));
+    Val own = chunks.reduce(
+        kb, kb.constant(*arith::getNeutralElement(combiner)), combine,
+        [&](Val first, int lanes, const Vals &partial) {
+          moveTo(loop, first, lanes);
+          return accumulate(ArrayRef(reductions).drop_back(), partial);
+        });
+    Val total = isa<arith::MaximumFOp, arith::MaxSIOp>(combiner)
+                    ? team.maximum(own)
+                    : team.reduceFirst(chunks.countThreads(), own, combine);
     kb.when(equal(team.thread, 0),
             [&] { store(combine(load(*op.getDpsInitOperand(0)), total)); });
     return {};
@@ -208,41 +161,6 @@ private:
   Position position;
 };
 } // namespace
-
-/// The rank of a key that is never chosen.
-static constexpr int64_t unranked = INT64_MIN;
-
-/// An i64 that orders by key, and then by lower column: the key's bits, made
-/// to sort as a signed integer, above the column's complement.
-static Val rankKeys(KernelBuilder &kb, Val keys, Val columns) {
-  Val bits = kb.bitcast(select(equal(keys, 0), 0, keys), kb.getI32Type());
-  Val sortable = bits ^ ((bits >> 31) & INT32_MAX);
-  Val rank = (kb.i64(sortable) << 32) | kb.i64(INT32_MAX - kb.i32(columns));
-  return select(keys > kb.constant(kb.getF32FloatAttr(-INFINITY)), rank,
-                unranked);
-}
-
-/// Each round finds the best rank below the last one, so no key is marked.
-static void emitTopK(Kernel &kernel, TopKOp op, const Team &team, Val row) {
-  KernelBuilder &kb = kernel.kb;
-  TensorRef keys = kernel.getTensor(op.getKeys());
-  TensorRef ids = kernel.getTensor(op.getIds());
-  Chunks chunks(team, keys.shape[1], /*vectorize=*/true);
-  kb.loop(op.getK(), kb.i64(INT64_MAX), [&](Val choice, const Vals &last) {
-    Val best = chunks.reduce(
-        kb, kb.i64(unranked), [](Val a, Val b) { return max(a, b); },
-        [&](Val first, int lanes, const Vals &partial) {
-          Val chunk = kb.splat(keys.load({row, first}, 0b10, lanes), lanes);
-          Val rank = rankKeys(kb, chunk, kb.sequence(kb.i32(first), lanes));
-          return Vals{max(partial[0], select(rank < last[0], rank, unranked))};
-        });
-    kb.when(equal(team.thread, 0), [&] {
-      ids.store({row, choice},
-                select(equal(best, unranked), -1, INT32_MAX - kb.i32(best)));
-    });
-    return Vals{best};
-  });
-}
 
 static auto getRowOps(RowStageOp op) {
   return llvm::make_filter_range(*op.getBody(), [](Operation &inner) {

@@ -4,24 +4,9 @@
 #define MOE_LIB_CODEGEN_ROWSTAGE_H
 
 #include "Kernel.h"
+#include "Team.h"
 
 namespace moe {
-
-using Combiner = llvm::function_ref<Val(Val, Val)>;
-
-/// The threads that share a row: one on a CPU, and a warp or more on a GPU.
-struct Team {
-  virtual ~Team() = default;
-  /// Combines one scalar from each thread, and gives each the result.
-  virtual Val reduce(Val value, Combiner combine) const { return value; }
-  /// Makes what each thread has stored visible to the others.
-  virtual void synchronize() const {}
-
-  int threads = 1;
-  Val thread = 0;
-  /// The most elements that a thread takes at once.
-  int lanes = 1;
-};
 
 /// The memory that a team needs for the values that stay in the stage.
 int64_t getTemporaryBytes(RowStageOp op);

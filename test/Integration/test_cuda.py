@@ -5,10 +5,12 @@ import re
 from dataclasses import replace
 from pathlib import Path
 
+import numpy as np
 import oracle
 import pytest
 from conftest import BIN
-from harness import REAL_GPU, cases, compile_ir, find_program
+from harness import REAL_GPU, assert_same_bits, cases, compile_ir, find_program
+from ir_builder import DTYPES, Function
 from layers import REAL_LAYERS, Layer
 from safetensors.numpy import load_file
 
@@ -19,15 +21,20 @@ def read_launches(trace):
     return re.findall(r"^launch (\S+)", trace.read_text(), re.M)
 
 
-def assert_right_with_tile(tool, moe_run, module, layer, tensors, height, matmuls):
+def run_with_tile(tool, moe_run, module, tensors, height, matmuls):
     if REAL_GPU:
-        return oracle.assert_matches(layer, tensors, moe_run(module, tensors))
+        return moe_run(module, tensors)
     trace, output = moe_run.folder / "trace", moe_run.folder / "output.safetensors"
     arguments = ["--inputs", moe_run.save("inputs", tensors), "--output", output]
     tool("moe-emulate", "--trace", trace, BIN / "moe-run", module, *arguments)
     launched = read_launches(trace)
     assert sum(f"_by{height}_" in name for name in launched) == matmuls, launched
-    oracle.assert_matches(layer, tensors, load_file(output))
+    return load_file(output)
+
+
+def assert_right_with_tile(tool, moe_run, module, layer, tensors, height, matmuls):
+    results = run_with_tile(tool, moe_run, module, tensors, height, matmuls)
+    oracle.assert_matches(layer, tensors, results)
 
 
 # Both matmuls have six column tiles, the last one partial, and their ring of buffers wraps.
@@ -68,6 +75,35 @@ def test_tall_tiles_of_dense_matmuls(tool, moe_run, layout):
     for height in (64, 128):
         tensors = layer.random(132 * height + 5)
         assert_right_with_tile(tool, moe_run, module, layer, tensors, height, matmuls=4)
+
+
+@pytest.mark.parametrize(
+    "x_dtype, dtype, layout, depth, width, tokens_for_tile",
+    [
+        ("bf16", "bf16", "out_in", 584, 520, {8: 19, 32: 45, 128: 1000}),
+        ("f16", "f16", "in_out", 515, 515, {8: 19, 32: 45, 128: 1000}),
+        ("bf16", "f32", "out_in", 515, 257, {4: 19, 16: 210, 64: 1700}),
+        ("f32", "bf16", "in_out", 520, 264, {2: 19, 16: 210, 64: 1700}),
+        ("bf16", "bf16", "in_out", 3072, 8, {8: 3}),
+        ("f32", "f32", "out_in", 3072, 1, {4: 3}),
+    ],
+)
+def test_each_tile_of_a_deep_router_gives_the_same_bits(
+    tool, moe_run, x_dtype, dtype, layout, depth, width, tokens_for_tile
+):
+    f, rng = Function(), np.random.default_rng(0)
+    w = f.argument("w", (width, depth) if layout == "out_in" else (depth, width), dtype)
+    logits = f.project(f.argument("x", (None, depth), x_dtype), w, layout)
+    module = compile_ir(moe_run, f.finish(logits=logits, ids=f.gate(logits, 1)[0]))
+    w = rng.standard_normal(w.shape).astype(DTYPES[dtype])
+    x = rng.standard_normal((max(tokens_for_tile.values()), depth)).astype(DTYPES[x_dtype])
+    expected = x.astype(float) @ (w.T if layout == "out_in" else w).astype(float)
+    runs = []
+    for height, tokens in tokens_for_tile.items():
+        runs.append(run_with_tile(tool, moe_run, module, {"x": x[:tokens], "w": w}, height, 1))
+        oracle.assert_close(runs[-1]["logits"], expected[:tokens])
+    for run in runs[:-1]:
+        assert_same_bits(run, {name: runs[-1][name][: len(run[name])] for name in run})
 
 
 ODD = Layer(hidden=645, width=323, experts=60, k=7, bias=True, shared_width=77, shared_gate=True)
@@ -139,7 +175,7 @@ def sabotage(tool, moe_run):
 
 
 def test_emulator_catches_each_missing_barrier(sabotage):
-    _, _, route, up, _, _ = sabotage.launched
+    _, route, up, _, _ = sabotage.launched
     for kernel in (route, up):
         barriers = sabotage.find(kernel, rb"\bbar(rier)?\.sync[^;]*;")
         assert barriers
@@ -149,7 +185,7 @@ def test_emulator_catches_each_missing_barrier(sabotage):
 
 
 def test_emulator_catches_a_missing_wait(sabotage):
-    up = sabotage.launched[3]
+    up = sabotage.launched[2]
     wait = sabotage.find(up, rb"cp\.async\.wait_group[^;]*;")[0]
     report = sabotage.replace(wait, b"")
     assert re.search(f"kernel '{up}'.*missing wait", report), report

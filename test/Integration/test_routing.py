@@ -7,7 +7,7 @@ import numpy as np
 import oracle
 import pytest
 from harness import assert_same_bits, cases, compile_ir, run_both_ways, verify
-from ir_builder import DTYPES, Function
+from ir_builder import DTYPES, Function, Tensor
 from layers import Layer
 from numpy import inf, nan
 from numpy.testing import assert_allclose, assert_array_equal
@@ -58,6 +58,80 @@ def test_lower_id_wins_a_tie_across_vectors_and_warps(moe_run):
     logits[1, [199, 131, 67, 33]] = 1
     results = route(moe_run, replace(GATED, experts=200, k=5), logits)
     assert results["ids"].tolist() == [[0, 1, 2, 3, 4], [33, 67, 131, 199, 0]]
+
+
+@pytest.mark.parametrize(
+    "size, k", [(3, 3), (60, 4), (160, 32), (200, 33), (512, 10), (1001, 1), (1024, 8), (1025, 3)]
+)
+def test_top_k_on_ties_zeros_and_keys_that_are_never_chosen(moe_run, size, k):
+    f, rng = Function(), np.random.default_rng(0)
+    argument = f.argument("keys", (None, size), "f32")
+    ids = Tensor(f.emit(f"moe.top_k {argument} k {k} : {argument.type}"), (None, k), "i32")
+    pools = [
+        [0.0, -0.0],
+        [nan, -nan, -inf],
+        [-inf] * size + [nan] * size + [1e-45, -1e-45, -3.4e38, inf],
+        range(-size // 4, size // 4 + 1),
+        rng.standard_normal(10 * size),
+    ]
+    rows = [rng.choice(pool, size) for pool in pools for _ in range(3)]
+    keys = np.float32([*rows, *np.sort(rows), *np.sort(rows)[:, ::-1]])
+    best = np.argsort(-keys, kind="stable")[:, :k]
+    expected = np.where(np.take_along_axis(keys, best, 1) > -inf, best, -1)
+    assert_array_equal(moe_run(f.finish(ids=ids), {"keys": keys})["ids"], expected)
+
+
+def emit_route(f, ids, experts, by_choice=False):
+    order = "by_choice" if by_choice else ""
+    name = f.emit(f"moe.route {ids} experts {experts} {order} : {ids.type}", 3)
+    shapes = {"counts": (experts,), "slots": ids.shape, "sources": (None,)}
+    return {n: Tensor(f"{name}#{i}", shape, "i32") for i, (n, shape) in enumerate(shapes.items())}
+
+
+def assert_sorted_stably(results, ids, by_choice=False):
+    routes = np.arange(ids.size).reshape(ids.shape).ravel("F" if by_choice else "C")
+    live = routes[ids.flat[routes] >= 0]
+    sources, slots = np.full(ids.size, -1), np.full(ids.shape, -1)
+    sources[: len(live)] = live[np.argsort(ids.flat[live], kind="stable")]
+    slots.flat[sources[: len(live)]] = range(len(live))
+    assert_array_equal(results["counts"], np.bincount(ids[ids >= 0], None, len(results["counts"])))
+    assert_array_equal(results["slots"], slots)
+    assert_array_equal(results["sources"], sources)
+
+
+@pytest.mark.parametrize(
+    "experts, k, by_choice, batches",
+    [
+        (512, 8, False, [0, 1, 64, 65, 9001]),
+        (7, 3, True, [0, 5, 3001]),
+        (1100, 45, True, [2, 100]),
+        (65536, 2, False, [3, 70]),
+    ],
+)
+def test_route_is_a_stable_sort(moe_run, experts, k, by_choice, batches):
+    f, rng = Function(), np.random.default_rng(0)
+    results = emit_route(f, f.argument("ids", (None, k), "i32"), experts, by_choice)
+    module = compile_ir(moe_run, f.finish(**results))
+    for tokens in batches:
+        ids = rng.integers(-1, experts, (tokens, k), np.int32)
+        skewed = rng.random(ids.shape) < 0.6
+        ids[skewed] = rng.choice([-1, 0, 5, 5, 5, 5, experts - 1], skewed.sum())
+        assert_sorted_stably(moe_run(module, {"ids": ids}), ids, by_choice)
+
+
+@pytest.mark.parametrize("experts, batches", [(512, [1, 40, 2500]), (4000, [3, 40])])
+def test_gate_and_route_on_skewed_logits(moe_run, experts, batches):
+    layer, f = Layer(experts=experts, k=8, renormalize="sum"), Function()
+    ids, weights = f.gate(f.argument("logits", (None, experts), "f32"), layer.k, "renormalize sum")
+    module = compile_ir(moe_run, f.finish(ids=ids, weights=weights, **emit_route(f, ids, experts)))
+    rng = np.random.default_rng(0)
+    for tokens in batches:
+        logits = np.round(rng.standard_normal((tokens, experts)) + rng.exponential(1, experts), 1)
+        results = moe_run(module, {"logits": np.float32(logits)})
+        expected_ids, expected_weights = oracle.gate(layer, {}, logits)
+        assert_array_equal(results["ids"], expected_ids)
+        oracle.assert_close(results["weights"], expected_weights)
+        assert_sorted_stably(results, expected_ids)
 
 
 @pytest.mark.parametrize("group_score", ["max", "top2"])

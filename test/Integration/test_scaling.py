@@ -44,13 +44,14 @@ def enqueue_between_marks(module, batches):
 
 @pytest.mark.parametrize("target", ["cuda"])
 @pytest.mark.parametrize("experts", [8, 256])
-def test_a_run_is_six_launches_with_no_copy_or_wait(moe_run, tmp_path, experts):
+def test_a_run_is_at_most_six_launches_with_no_copy_or_wait(moe_run, tmp_path, experts):
     layer = Layer(experts=experts, dtype="bf16", renormalize="sum")
     module, trace = compile_ir(moe_run, layer.ir), tmp_path / "trace"
     batches = [layer.random(1), layer.random(100), layer.random(100, router=0)]
     c_api.isolate(module, enqueue_between_marks, batches, emulate=("--trace", trace))
     runs = trace.read_text().split("alloc 1\n")[1::2]
-    assert [[line.split()[0] for line in run.splitlines()] for run in runs] == [["launch"] * 6] * 3
+    kinds = [[line.split()[0] for line in run.splitlines()] for run in runs]
+    assert kinds == [["launch"] * count for count in (5, 6, 6)]
 
 
 def run_with_only(module, tensors, first, last):

@@ -18,15 +18,19 @@ public:
     return SmallVector<int64_t>(function.getNumArguments(), 0);
   }
 
+  Val getScratchBytes(Host &host, Operation *stage) override {
+    auto route = dyn_cast<RouteOp>(stage);
+    return route ? getRouteScratchBytes(host, route) : 0;
+  }
+
   void run(Host &host, MatmulStageOp op) override {
     generateMatmul(host, device, op).enqueue(host);
   }
   void run(Host &host, RowStageOp op) override {
-    generateRows(host, device, op).enqueue(host);
+    if (!joinsRoute(op))
+      generateRows(host, device, op).enqueue(host);
   }
-  void run(Host &host, RouteOp op) override {
-    generateRoute(host, device, op).enqueue(host);
-  }
+  void run(Host &host, RouteOp op) override { runRoute(host, device, op); }
 
   void describe(llvm::json::Object &manifest) override {
     manifest["target"] = "cuda";

@@ -3,6 +3,7 @@
 #include "Instructions.h"
 
 #include "mlir/Dialect/LLVMIR/NVVMDialect.h"
+#include "mlir/Dialect/Math/IR/Math.h"
 
 using namespace mlir;
 using namespace moe;
@@ -41,15 +42,46 @@ static Val shuffle(KernelBuilder &kb, Val value, NVVM::ShflKind kind,
   return kb.bitcast(kb.fromLanes(moved), type);
 }
 
+Val nvidia::getWarpIndex(KernelBuilder &kb) {
+  return shuffle(kb, getThreadIndex(kb) / warpSize, NVVM::ShflKind::idx, 0);
+}
+
+/// Reduces an i32 over the warp in one instruction.
+static Val reduceWord(Val word, NVVM::ReduxKind kind) {
+  KernelBuilder &kb = word.getBuilder();
+  return kb.make<NVVM::ReduxOp>(word.getType(), Value(word), kind,
+                                Value(kb.i32(allThreads)));
+}
+
 Warp::Warp(KernelBuilder &kb) : kb(kb) {
+  lanes = 8; // 16 bytes of bf16.
   threads = warpSize;
   thread = getThreadIndex(kb) % warpSize;
 }
 
-Val Warp::reduce(Val value, Combiner combine) const {
-  for (int distance = warpSize / 2; distance > 0; distance /= 2)
+Val Warp::reduceFirst(int count, Val value, Combiner combine) const {
+  for (int distance = int(llvm::PowerOf2Ceil(count)) / 2; distance > 0;
+       distance /= 2)
     value = combine(value, shuffle(kb, value, NVVM::ShflKind::bfly, distance));
   return value;
+}
+
+Val Warp::maximum(Val value) const {
+  Type type = value.getType();
+  if (type.isInteger(32))
+    return reduceWord(value, NVVM::ReduxKind::MAX);
+  if (type.isInteger(64)) {
+    Val high = kb.i32(value >> 32), best = maximum(high);
+    Val low = reduceWord(select(equal(high, best), kb.i32(value), 0),
+                         NVVM::ReduxKind::UMAX);
+    return (kb.i64(best) << 32) | (kb.i64(low) & UINT32_MAX);
+  }
+  if (type.isF32()) {
+    Val sortable = flipNegative(kb.bitcast(value, kb.getI32Type()));
+    Val best = maximum(select(equal(value, value), sortable, INT32_MAX));
+    return kb.bitcast(flipNegative(best), type);
+  }
+  return reduce(value, [](Val a, Val b) { return max(a, b); });
 }
 
 void Warp::synchronize() const {
@@ -57,6 +89,8 @@ void Warp::synchronize() const {
 }
 
 Val Warp::sum(Val value) const {
+  if (value.getType().isInteger(32))
+    return reduceWord(value, NVVM::ReduxKind::ADD);
   return reduce(value, [](Val a, Val b) { return a + b; });
 }
 
@@ -73,6 +107,25 @@ Val Warp::ballot(Val condition) const {
   return kb.make<NVVM::VoteSyncOp>(kb.getI32Type(), Value(kb.i32(allThreads)),
                                    Value(condition),
                                    NVVM::VoteSyncKind::ballot);
+}
+
+Val Warp::match(Val value) const {
+  return kb.make<NVVM::MatchSyncOp>(kb.getI32Type(), Value(kb.i32(allThreads)),
+                                    Value(value), NVVM::MatchSyncKind::any);
+}
+
+Val Warp::countBefore(Val mask) const {
+  return kb.make<math::CtPopOp>(Value(mask & ((kb.i32(1) << thread) - 1)));
+}
+
+Val Warp::isLast(Val mask) const {
+  return equal(mask & (kb.i32(-2) << thread), 0);
+}
+
+void nvidia::incrementAtomically(Ptr counter) {
+  KernelBuilder &kb = counter.address.getBuilder();
+  LLVM::AtomicRMWOp::create(kb, LLVM::AtomicBinOp::add, counter.address,
+                            kb.i32(1), LLVM::AtomicOrdering::monotonic);
 }
 
 void nvidia::copyAsync(Ptr to, Ptr from, int bytes, Val valid) {

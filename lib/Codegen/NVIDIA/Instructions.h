@@ -12,6 +12,9 @@ inline constexpr unsigned globalMemory = 1, sharedMemory = 3;
 
 Val getThreadIndex(KernelBuilder &kb);
 Val getBlockIndex(KernelBuilder &kb);
+/// The warp's place in its block, in a form that ptxas knows to be the same for
+/// all its threads.
+Val getWarpIndex(KernelBuilder &kb);
 void synchronizeBlock(KernelBuilder &kb);
 
 /// One warp, all of whose threads make each call together.
@@ -19,17 +22,30 @@ class Warp : public Team {
 public:
   explicit Warp(KernelBuilder &kb);
 
-  Val reduce(Val value, Combiner combine) const override;
+  Val reduceFirst(int count, Val value, Combiner combine) const override;
+  Val maximum(Val value) const override;
   void synchronize() const override;
+  Val reduce(Val value, Combiner combine) const {
+    return reduceFirst(warpSize, value, combine);
+  }
   Val sum(Val value) const;
   /// The sum of `value` over the threads before this one.
   Val sumBefore(Val value) const;
   /// Bit i is the `condition` of thread i.
   Val ballot(Val condition) const;
+  /// Bit i tells whether thread i has the same i32 as this one.
+  Val match(Val value) const;
+  /// How many of the threads in a mask come before this one.
+  Val countBefore(Val mask) const;
+  /// Whether none of them comes after it.
+  Val isLast(Val mask) const;
 
 private:
   KernelBuilder &kb;
 };
+
+/// Adds 1 to an i32 that other threads may be adding to. It orders nothing.
+void incrementAtomically(Ptr counter);
 
 /// Starts a copy of 4, 8 or 16 aligned bytes from global to shared memory. If
 /// it is not `valid`, nothing is read and the bytes become zero.

@@ -5,6 +5,7 @@
 #include "../Bodies.h"
 #include "Instructions.h"
 #include "Multiplier.h"
+#include "OverlapLoads.h"
 #include "StagedSums.h"
 #include "Stages.h"
 
@@ -19,7 +20,7 @@ using namespace moe::nvidia;
 static Vals pipeline(KernelBuilder &kb, int64_t steps, int stages,
                      const Vals &initial,
                      function_ref<void(Val step, Val buffer)> load,
-                     function_ref<Vals(Val buffer, Vals)> use) {
+                     function_ref<Vals(Val step, Val buffer, Vals)> use) {
   // Every step commits a group, even an empty one, so that groups count steps.
   auto loadAhead = [&](Val step) {
     kb.when(step < steps, [&] { load(step, step % stages); });
@@ -32,7 +33,7 @@ static Vals pipeline(KernelBuilder &kb, int64_t steps, int stages,
     // still reads the last step's buffer, which is filled next.
     synchronizeBlock(kb);
     loadAhead(step + (stages - 1));
-    return use(step % stages, values);
+    return use(step, step % stages, values);
   });
   // The last buffer may be overwritten only when every thread has read it.
   synchronizeBlock(kb);
@@ -45,7 +46,7 @@ public:
   MatmulKernel(Host &host, DeviceModule &device, MatmulStageOp op,
                const MatmulPlan &plan, const TilePlan &tile)
       : kernel(host, device, op, "by" + std::to_string(tile.rows),
-               TilePlan::threads),
+               tile.threads),
         kb(kernel.kb), op(op), plan(plan), tile(tile),
         resultColumns(tile.columns / int(plan.products)),
         columnTiles(
@@ -78,8 +79,17 @@ private:
     return plan.interleaved ? tile.columns : resultColumns;
   }
 
-  void loadWeights(const TileCopy &copy, const SharedTile &to, Val depth) {
+  /// The depth in the operands of the tile's depth `at`, less `at`.
+  Val getDepthOffset(Val step, Val at) const {
+    int part = tile.depth / tile.slices;
+    if (tile.slices == 1)
+      return step * part;
+    return step * part + at / part * (plan.sliceDepth - part);
+  }
+
+  void loadWeights(const TileCopy &copy, const SharedTile &to, Val step) {
     int scale = plan.interleaved ? 2 : 1, columns = getPartColumns();
+    Val depth = getDepthOffset(step, copy.getColumn());
     for (int part = 0; part * columns < tile.columns; ++part) {
       TensorRef weights = kernel.getTensor(op.getWeights()[part]);
       auto source = [&](Val row, int64_t rows, int tileRows, Val column) {
@@ -93,7 +103,8 @@ private:
         sources.push_back(
             plan.layout == Layout::OutIn
                 ? source(firstColumn + row, plan.width, columns, depth)
-                : source(depth + row, plan.depth, tile.depth, firstColumn));
+                : source(getDepthOffset(step, row) + row, plan.depth,
+                         tile.depth, firstColumn));
       if (plan.layout == Layout::OutIn)
         copy.start(to, part * columns, 0, sources,
                    getColumns(weights, plan.depth, depth, tile.depth, 1));
@@ -114,10 +125,9 @@ private:
     int64_t bufferBytes = rows.getBytes() + weights.getBytes();
     kernel.getSharedMemory(bufferBytes * tile.stages);
 
-    TileCopy rowCopy(kb, plan.lhs, tile.rows, tile.depth, TilePlan::threads);
+    TileCopy rowCopy(kb, plan.lhs, tile.rows, tile.depth, tile.threads);
     TileCopy weightCopy(kb, plan.weight, outIn ? getPartColumns() : tile.depth,
-                        outIn ? tile.depth : getPartColumns(),
-                        TilePlan::threads);
+                        outIn ? tile.depth : getPartColumns(), tile.threads);
     // The gather happens here: each thread looks its rows up once.
     SmallVector<TileCopy::Source> lhsRows;
     for (Val row : rowCopy.getRows())
@@ -126,37 +136,77 @@ private:
            row < place.rows});
 
     auto load = [&](Val step, Val buffer) {
-      Val depth = step * tile.depth, offset = buffer * bufferBytes;
+      Val depth = getDepthOffset(step, rowCopy.getColumn());
+      Val offset = buffer * bufferBytes;
       SmallVector<TileCopy::Source> sources = lhsRows;
       for (TileCopy::Source &source : sources)
         source.start = source.start + depth;
       rowCopy.start(rows.movedBy(offset), 0, 0, sources,
                     getColumns(kernel.getTensor(op.getLhs()), plan.depth, depth,
                                tile.depth, 1));
-      loadWeights(weightCopy, weights.movedBy(offset), depth);
+      loadWeights(weightCopy, weights.movedBy(offset), step);
     };
-    auto use = [&](Val buffer, const Vals &sums) {
+    auto use = [&](Val, Val buffer, const Vals &sums) {
       Val offset = buffer * bufferBytes;
       SharedTile currentRows = rows.movedBy(offset);
       return multiplier.multiply(currentRows, weights.movedBy(offset), sums);
     };
-    Vals zeros(tile.rows * tile.columns / TilePlan::threads, kb.f32(0));
-    return pipeline(kb, llvm::divideCeilSigned(plan.depth, int64_t(tile.depth)),
-                    tile.stages, zeros, load, use);
+    int64_t steps = llvm::divideCeilSigned(plan.depth, int64_t(tile.depth));
+    size_t count = tile.rows * tile.columns * tile.slices / tile.threads;
+    if (!plan.isSliced() || tile.slices > 1)
+      return pipeline(kb, steps, tile.stages, Vals(count, kb.f32(0)), load,
+                      use);
+
+    // Carries the earlier slices' totals, and then this slice's sums.
+    auto endSlice = [&](Vals values) {
+      for (size_t i = 0; i < count; ++i)
+        values[i] = values[i] + std::exchange(values[count + i], kb.f32(0));
+      return values;
+    };
+    auto useInSlices = [&](Val step, Val buffer, Vals values) {
+      values = kb.choose(
+          equal(step % (plan.sliceDepth / tile.depth), 0),
+          [&] { return endSlice(values); }, [&] { return values; });
+      Vals sums = use(step, buffer, Vals(ArrayRef(values).drop_front(count)));
+      llvm::copy(sums, &values[count]);
+      return values;
+    };
+    Vals totals = endSlice(pipeline(
+        kb, steps, tile.stages, Vals(2 * count, kb.f32(0)), load, useInSlices));
+    totals.truncate(count);
+    return totals;
+  }
+
+  /// Adds each later slice's rows to the first's, in order.
+  void addSlices(const StagedSums &staged) {
+    Val thread = getThreadIndex(kb);
+    kb.when(thread < tile.rows * tile.columns, [&] {
+      Val row = thread / tile.columns, column = thread % tile.columns;
+      Val total = kb.f32(0);
+      for (int slice = 0; slice < tile.slices; ++slice)
+        total = total + staged.at(row + slice * tile.rows, column).load();
+      staged.at(row, column).store(total);
+    });
+    synchronizeBlock(kb);
   }
 
   void finish(const Multiplier &multiplier, const Vals &sums) {
     // The padding puts the rows that a warp writes at once in different banks.
     int pitch = tile.columns + 8;
-    Ptr memory = kernel.getSharedMemory(int64_t(tile.rows) * pitch * 4);
+    Ptr memory =
+        kernel.getSharedMemory(int64_t(tile.rows) * tile.slices * pitch * 4);
     StagedSums staged{memory.as(kb.getF32Type()), pitch, resultColumns,
                       plan.interleaved};
     multiplier.drain(sums, [&](Val row, Val column, Val values) {
       staged.at(row, column).store(values, int64_t(values.getLanes()) * 4);
     });
     synchronizeBlock(kb);
-    staged.finish(kernel, op, place, firstColumn, getThreadIndex(kb),
-                  TilePlan::threads);
+    if (tile.slices > 1)
+      addSlices(staged);
+    overlapLoads(kb, [&] {
+      staged.finish(kernel, op, place, firstColumn, getThreadIndex(kb),
+                    tile.threads);
+    });
   }
 
   DeviceKernel kernel;
@@ -172,20 +222,24 @@ private:
 } // namespace
 
 /// Takes the tallest tile that a mean group fills well and that gives every
-/// multiprocessor a block.
+/// multiprocessor a block. A sliced product takes the shortest that does not
+/// crowd the GPU.
 Launch nvidia::generateMatmul(Host &host, DeviceModule &device,
                               MatmulStageOp op) {
   MatmulPlan plan(op);
   Val rows = host.getRows(op);
   Val multiprocessors = host.getInteger(offsetof(MoeAbiCall, multiprocessors));
   std::optional<Launch> chosen;
+  Val shorterIsCrowded;
   for (const TilePlan &tile : llvm::reverse(plan.tiles)) {
     Launch launch = MatmulKernel(host, device, op, plan, tile).generate();
     // Up to 64 rows the weights' bytes bound the time, so padding is free.
     int64_t leastRows = tile.rows <= 64 ? 16 : tile.rows;
-    Val fits =
-        (rows >= plan.experts * leastRows) & (launch.blocks >= multiprocessors);
+    Val fits = plan.isSliced() ? shorterIsCrowded
+                               : (rows >= plan.experts * leastRows) &
+                                     (launch.blocks >= multiprocessors);
     chosen = chosen ? Launch::choose(fits, launch, *chosen) : launch;
+    shorterIsCrowded = launch.blocks > multiprocessors * tile.mostBlocks;
   }
   return *chosen;
 }

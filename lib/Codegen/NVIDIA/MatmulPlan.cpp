@@ -16,6 +16,16 @@ static bool isInterleaved(MatmulStageOp op) {
          even.strides.back() == 2 && odd.offset == even.offset + 1;
 }
 
+/// The depth of a thin tile, over all its slices.
+static constexpr int thinDepth = 512;
+
+/// Whether `op` is deep and narrow, as routers and shared experts' gates are.
+static bool needsSlices(MatmulStageOp op) {
+  return !op.getCounts() && op.getWeights().size() == 1 &&
+         op.getLhs().getType().getDimSize(1) >= thinDepth &&
+         op.getType().getDimSize(1) <= (op.getBatchInvariant() ? 1024 : 64);
+}
+
 MatmulPlan::MatmulPlan(MatmulStageOp op)
     : lhs(op.getLhs().getType().getElementType()),
       weight(op.getWeightsType().getElementType()), layout(op.getLayout()),
@@ -24,7 +34,14 @@ MatmulPlan::MatmulPlan(MatmulStageOp op)
       depth(op.getLhs().getType().getDimSize(1)),
       width(op.getType().getDimSize(1)),
       usesTensorCores(lhs == weight && !lhs.isF32()),
-      interleaved(isInterleaved(op)) {
+      interleaved(isInterleaved(op)), sliceDepth(depth) {
+  if (needsSlices(op))
+    planSlices();
+  else
+    planWhole();
+}
+
+void MatmulPlan::planWhole() {
   // Each needs at most 80 KB of shared memory; every supported GPU has 99. The
   // shortest tile serves decoding: narrow, so that a few experts fill the
   // GPU, and deep, so that much of their weights is in flight.
@@ -35,4 +52,22 @@ MatmulPlan::MatmulPlan(MatmulStageOp op)
   // Copies of single elements take registers that the tallest tile lacks.
   if (usesTensorCores && (depth % 8 != 0 || width % 8 != 0))
     tiles.erase(tiles.begin());
+}
+
+void MatmulPlan::planSlices() {
+  auto fitColumns = [&](int least, int most) {
+    return int(llvm::PowerOf2Ceil(std::clamp<int64_t>(width, least, most)));
+  };
+  // The tallest rereads no more weights from L2 than it reads rows from memory,
+  // and needs 96 KB. The thin one is one 16-byte chunk of weights wide.
+  int chunk = 128 / int(weight.getIntOrFloatBitWidth());
+  if (usesTensorCores)
+    tiles = {{128, fitColumns(64, 128), 64, 3, 256},
+             {32, 64, 64, 6, 128, 1, 2},
+             {8, chunk, thinDepth, 5, 256, 8, 2}};
+  else
+    tiles = {{64, fitColumns(16, 128), 32, 3},
+             {16, fitColumns(16, 64), 32, 6, 128, 1, 4},
+             {16 / chunk, chunk, thinDepth, 5, 256, 16, 24}};
+  sliceDepth = int64_t(llvm::alignTo(depth, thinDepth)) / tiles.back().slices;
 }

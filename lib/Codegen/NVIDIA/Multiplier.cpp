@@ -14,7 +14,7 @@ public:
   TensorCores(KernelBuilder &kb, const MatmulPlan &plan, const TilePlan &tile)
       : kb(kb), plan(plan), depth(tile.depth) {
     int warpsDown = tile.rows > side ? 2 : 1;
-    int warpsAcross = TilePlan::threads / warpSize / warpsDown;
+    int warpsAcross = tile.threads / warpSize / warpsDown;
     down = tile.rows / warpsDown / side;
     across = tile.columns / warpsAcross / side;
     Val warp = getThreadIndex(kb) / warpSize;
@@ -78,31 +78,80 @@ private:
   Val lane, top, left;
 };
 
-/// Threads form a grid of 8 x 16, and each has every eighth row. They read four
-/// values at once: along the depth, or for `in_out` weights along the columns.
+/// Each warp has one slice of a tile of 8 x 8, as the upper half of 16 x 8.
+class ThinTensorCores : public Multiplier {
+public:
+  ThinTensorCores(KernelBuilder &kb, const MatmulPlan &plan,
+                  const TilePlan &tile)
+      : kb(kb), plan(plan), depth(tile.depth / tile.slices),
+        slice(getThreadIndex(kb) / warpSize),
+        lane(getThreadIndex(kb) % warpSize) {}
+
+  Vals multiply(const SharedTile &rows, const SharedTile &weights,
+                Vals sums) const override {
+    Val noRows = kb.i32(0);
+    sums.append(2, kb.f32(0));
+    // The four matrices of a load follow each other along the depth.
+    for (int k = 0; k < depth; k += 32) {
+      Val first = slice * depth + k;
+      auto loadAlongRows = [&](const SharedTile &tile) {
+        return loadMatrices(tile.at(lane % 8, first + lane / 8 * 8), false);
+      };
+      Vals a = loadAlongRows(rows);
+      Vals b = plan.layout == Layout::InOut
+                   ? loadMatrices(weights.at(first + lane, 0), true)
+                   : loadAlongRows(weights);
+      for (size_t i : {0, 2})
+        sums = multiplyMatrices(plan.lhs, {a[i], noRows, a[i + 1], noRows},
+                                ArrayRef(b).slice(i, 2), sums);
+    }
+    sums.truncate(2);
+    return sums;
+  }
+
+  void drain(ArrayRef<Val> sums, Sink sink) const override {
+    sink(slice * 8 + lane / 4, lane % 4 * 2, kb.fromLanes(sums));
+  }
+
+private:
+  KernelBuilder &kb;
+  const MatmulPlan &plan;
+  int depth;
+  Val slice, lane;
+};
+
+/// A slice's threads form a grid of up to 8 x 16, which is repeated over the
+/// tile. They read up to four values at once: along the depth, or for `in_out`
+/// weights along the columns.
 class MultiplyAdds : public Multiplier {
 public:
   MultiplyAdds(KernelBuilder &kb, const MatmulPlan &plan, const TilePlan &tile)
-      : kb(kb), depth(tile.depth), down(tile.rows / gridRows),
+      : kb(kb), inOut(plan.layout == Layout::InOut),
+        gridRows(std::min(tile.rows, 8)),
+        gridColumns(std::min(tile.columns, 16)),
+        depth(tile.depth / tile.slices), down(tile.rows / gridRows),
         across(tile.columns / gridColumns),
-        run(plan.layout == Layout::InOut ? quad : 1),
-        y(getThreadIndex(kb) / gridColumns),
+        run(inOut ? std::min(across, quad) : 1),
+        slice(tile.slices > 1 ? getThreadIndex(kb) / (gridRows * gridColumns)
+                              : 0),
+        y(getThreadIndex(kb) / gridColumns % gridRows),
         x(getThreadIndex(kb) % gridColumns) {}
 
   Vals multiply(const SharedTile &rows, const SharedTile &weights,
                 Vals sums) const override {
-    return kb.loop({0, depth, quad}, sums, [&](Val k, Vals running) {
+    return kb.loop({0, depth, quad}, sums, [&](Val inSlice, Vals running) {
+      Val k = slice * depth + inSlice;
       // b[j * quad + d] is column j at depth k + d.
       Vals b(size_t(across) * quad);
       for (int j = 0; j < across; j += run)
-        for (int d = 0; d < run; ++d) {
-          Val four = run == 1 ? loadQuad(weights.at(getColumn(j), k))
-                              : loadQuad(weights.at(k + d, getColumn(j)));
-          for (int q = 0; q < quad; ++q)
-            b[run == 1 ? j * quad + q : (j + q) * quad + d] = kb.lane(four, q);
+        for (int d = 0; d < (inOut ? quad : 1); ++d) {
+          Val some = inOut ? load(weights.at(k + d, getColumn(j)), run)
+                           : load(weights.at(getColumn(j), k), quad);
+          for (int q = 0; q < some.getLanes(); ++q)
+            b[inOut ? (j + q) * quad + d : j * quad + q] = kb.lane(some, q);
         }
       for (int i = 0; i < down; ++i) {
-        Val four = loadQuad(rows.at(getRow(i), k));
+        Val four = load(rows.at(getRow(i), k), quad);
         for (int d = 0; d < quad; ++d) {
           Val a = kb.lane(four, d);
           for (int j = 0; j < across; ++j)
@@ -117,31 +166,34 @@ public:
   void drain(ArrayRef<Val> sums, Sink sink) const override {
     for (int i = 0; i < down; ++i)
       for (int j = 0; j < across; j += run)
-        sink(getRow(i), getColumn(j),
+        sink(slice * (down * gridRows) + getRow(i), getColumn(j),
              kb.fromLanes(sums.slice(i * across + j, run)));
   }
 
 private:
-  static constexpr int gridRows = 8, gridColumns = 16, quad = 4;
+  static constexpr int quad = 4;
 
   Val getRow(int i) const { return y + i * gridRows; }
   /// For `j` a multiple of `run`.
   Val getColumn(int j) const { return x * run + j * gridColumns; }
-  Val loadQuad(Ptr at) const {
-    return kb.f32(at.load(quad, quad * sizeOf(at.element)));
+  Val load(Ptr at, int lanes) const {
+    return kb.f32(at.load(lanes, lanes * sizeOf(at.element)));
   }
 
   KernelBuilder &kb;
-  int depth, down, across;
+  bool inOut;
+  int gridRows, gridColumns, depth, down, across;
   int run; ///< The neighbouring columns that a thread has.
-  Val y, x;
+  Val slice, y, x;
 };
 } // namespace
 
 std::unique_ptr<Multiplier> Multiplier::create(KernelBuilder &kb,
                                                const MatmulPlan &plan,
                                                const TilePlan &tile) {
-  if (plan.usesTensorCores)
-    return std::make_unique<TensorCores>(kb, plan, tile);
-  return std::make_unique<MultiplyAdds>(kb, plan, tile);
+  if (!plan.usesTensorCores)
+    return std::make_unique<MultiplyAdds>(kb, plan, tile);
+  if (tile.slices > 1)
+    return std::make_unique<ThinTensorCores>(kb, plan, tile);
+  return std::make_unique<TensorCores>(kb, plan, tile);
 }

@@ -19,7 +19,8 @@ public:
   virtual Vals multiply(const SharedTile &rows, const SharedTile &weights,
                         Vals sums) const = 0;
 
-  /// Hands over this thread's sums, as vectors of neighbouring columns.
+  /// Hands over this thread's sums, as vectors of neighbouring columns. If the
+  /// tile spans several slices, the rows of each follow those of the last.
   using Sink = llvm::function_ref<void(Val row, Val column, Val sums)>;
   virtual void drain(llvm::ArrayRef<Val> sums, Sink sink) const = 0;
 };

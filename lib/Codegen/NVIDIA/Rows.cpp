@@ -1,6 +1,7 @@
 // A row stage on a GPU.
 
 #include "Instructions.h"
+#include "OverlapLoads.h"
 #include "Stages.h"
 
 using namespace mlir;
@@ -13,28 +14,28 @@ static constexpr int64_t plainSharedBytes = 48 << 10;
 /// A warp takes a row. If its threads never meet, several warps share the row,
 /// so that even one token is spread over the GPU.
 Launch nvidia::generateRows(Host &host, DeviceModule &device, RowStageOp op) {
-  constexpr int lanes = 8, mostWarps = 4, mostWarpsInRow = 32;
+  constexpr int mostWarps = 4, mostWarpsInRow = 32;
   int64_t temporaryBytes = getTemporaryBytes(op);
   int warps = int(std::clamp<int64_t>(
       plainSharedBytes / std::max<int64_t>(temporaryBytes, 1), 1, mostWarps));
-  int warpsInRow = int(std::clamp<int64_t>(getIndependentWidth(op).value_or(0) /
-                                               lanes / warpSize,
-                                           1, mostWarpsInRow));
 
   DeviceKernel kernel(host, device, op, "", warps * warpSize);
   KernelBuilder &kb = kernel.kb;
-  Val warpInBlock = getThreadIndex(kb) / warpSize;
+  Val warpInBlock = getWarpIndex(kb);
   Val warpInGrid = kb.i64(getBlockIndex(kb)) * warps + warpInBlock;
   Warp team(kb);
-  team.lanes = lanes;
+  int warpsInRow = int(std::clamp<int64_t>(getIndependentWidth(op).value_or(0) /
+                                               team.lanes / warpSize,
+                                           1, mostWarpsInRow));
   team.threads *= warpsInRow;
   team.thread = team.thread + kb.i32(warpInGrid % warpsInRow) * warpSize;
 
   Val row = warpInGrid / warpsInRow;
   Ptr temporaries = kernel.getSharedMemory(temporaryBytes * warps) +
                     warpInBlock * temporaryBytes;
-  kb.when(row < kernel.getRows(op.getResult(0)),
-          [&] { emitRow(kernel, op, team, row, temporaries); });
+  kb.when(row < kernel.getRows(op.getResult(0)), [&] {
+    overlapLoads(kb, [&] { emitRow(kernel, op, team, row, temporaries); });
+  });
   return kernel.finish(
       ceilDiv(host.getRows(op.getResult(0)) * warpsInRow, warps));
 }

@@ -35,6 +35,8 @@ public:
 
   /// This thread's rows of the rectangle.
   llvm::ArrayRef<Val> getRows() const { return rows; }
+  /// The first column of its chunk in each.
+  Val getColumn() const { return column; }
 
   /// One of those rows in global memory, from the rectangle's first column.
   struct Source {

@@ -32,7 +32,8 @@ void StagedSums::finish(Kernel &kernel, MatmulStageOp op, const RowTile &place,
   KernelBuilder &kb = kernel.kb;
   TensorRef result = kernel.getTensor(op);
   int64_t width = result.shape[1];
-  int lanes = int(std::gcd(width, 16 / sizeOf(result.data.element)));
+  int lanes =
+      std::gcd(columns, int(std::gcd(width, 16 / sizeOf(result.data.element))));
   int runs = columns / lanes, products = int(op.getWeights().size());
   kb.forEach({thread, place.rows * runs, threads}, [&](Val i) {
     Val r = i / runs, c = i % runs * lanes;

@@ -8,8 +8,13 @@
 namespace moe::nvidia {
 
 Launch generateMatmul(Host &host, DeviceModule &device, MatmulStageOp op);
-Launch generateRoute(Host &host, DeviceModule &device, RouteOp op);
 Launch generateRows(Host &host, DeviceModule &device, RowStageOp op);
+
+/// Enqueues up to two launches, the first of which may include a row stage.
+void runRoute(Host &host, DeviceModule &device, RouteOp op);
+/// Whether `op` is such a stage, and so needs no launch of its own.
+bool joinsRoute(RowStageOp op);
+Val getRouteScratchBytes(Host &host, RouteOp op);
 
 } // namespace moe::nvidia
 
