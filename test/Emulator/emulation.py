@@ -49,18 +49,18 @@ def run_kernel(ptx, name, grid, block, arguments, shared=0, options=()):
     return pickle.loads(process.stdout)
 
 
-def wrap_body(body):
+def wrap_body(body, target="sm_80"):
     """Makes a kernel `test(out)` of some statements.
 
     They find the thread's index in %t, its word of `out` at [%out], and its word of the 1 KiB
     shared array `tile` at [%s]. What they leave in %r0 is stored to [%out].
     """
-    return f""".version 8.0
-.target sm_80
+    return f""".version 8.7
+.target {target}
 .address_size 64
 .visible .entry test(.param .u64 out) {{
   .reg .pred %p<4>; .reg .b16 %h<4>; .reg .b32 %t, %s, %r<16>; .reg .b64 %out, %d<4>;
-  .shared .align 16 .b8 tile[1024];
+  .shared .align 128 .b8 tile[1024];
   mov.u32 %t, %tid.x; ld.param.u64 %out, [out]; mad.wide.u32 %out, %t, 4, %out;
   mov.u32 %s, tile; mad.lo.u32 %s, %t, 4, %s;
   {body}

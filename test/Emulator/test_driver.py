@@ -9,6 +9,7 @@ SETUP = f"""
 ptx = {wrap_body("")!r}
 kernel, out = cuda.load(ptx, "test"), cuda.allocate(128)
 """
+CAPTURE = "s = cuda.get(c_void_p, 'cuStreamCreate', 0); cuda.cuStreamBeginCapture_v2(s, 0)\n"
 
 
 @pytest.mark.parametrize(
@@ -26,6 +27,16 @@ kernel, out = cuda.load(ptx, "test"), cuda.allocate(128)
         ("cuda.launch(kernel, [1], [64, 32], [out])", "block (64,32,1)", "INVALID_VALUE"),
         ("cuda.launch(kernel, [1], [32], [out], 49152)", "limit of 48128", "INVALID_VALUE"),
         ("cuda.load(ptx.replace('sm_80', 'sm_86'), 'test')", "cannot run on sm_80", "INVALID_PTX"),
+        ("cuda.load(ptx.replace('sm_80', 'sm_90a'), 'test')", "sm_90a cannot run", "INVALID_PTX"),
+        ("cuda.encode(out, Tiled(np.zeros(8, 'f'), [8]))", "need sm_90", "NOT_SUPPORTED"),
+        (
+            "cuda.launch(kernel, [217], [1024], [out], attributes=[COOPERATIVE])",
+            "only 216 can be resident",
+            "COOPERATIVE_LAUNCH_TOO_LARGE",
+        ),
+        (CAPTURE + "cuda.allocate(4)", "invalidates", "STREAM_CAPTURE_UNSUPPORTED"),
+        (CAPTURE + "cuda.cuStreamSynchronize(s)", "invalidates", "STREAM_CAPTURE_UNSUPPORTED"),
+        (CAPTURE + "cuda.launch(kernel, [1], [1], [out])", "default", "STREAM_CAPTURE_IMPLICIT"),
         ("cuda.download(out, 129, np.uint8)", "out-of-bounds", "INVALID_VALUE"),
         ("cuda.cuMemcpyDtoH_v2(out, out, c_size_t(4))", "not a host pointer", "INVALID_VALUE"),
         ("cuda.cuMemFree_v2(out); cuda.cuMemFree_v2(out)", "double free", "INVALID_VALUE"),
@@ -115,6 +126,52 @@ cuda.download(out, 8, np.uint8)
     ]
 
 
+def test_graph_replays_work_with_the_arguments_of_its_capture():
+    increment = wrap_body("ld.global.b32 %r0, [%out]; add.u32 %r0, %r0, 1;")
+    script = f"""
+kernel, out = cuda.load({increment!r}, "test"), cuda.upload(np.int32([0, 0]))
+{CAPTURE}
+pointer = c_uint64(out.value)
+cuda.cuMemsetD32Async(out, 7, c_size_t(1), s)
+cuda.launch(kernel, [1], [2], [pointer], stream=s)
+pointer.value, graph = 0, c_void_p()
+cuda.cuStreamEndCapture(s, byref(graph))
+executable = cuda.get(c_void_p, "cuGraphInstantiateWithFlags", graph, c_uint64(0))
+cuda.cuGraphDestroy(graph)
+for _ in range(3):
+    print(*cuda.download(out, 2, np.int32))
+    cuda.cuGraphLaunch(executable, s)
+cuda.cuGraphExecDestroy(executable)
+"""
+    process = run_script(script)
+    assert (process.returncode, process.stdout) == (0, b"0 0\n8 1\n8 2\n")
+
+
+def test_bad_tensor_maps_are_refused():
+    cases = {
+        "offset=8": "the tensor's address is",
+        "shape=(4, 12)": "the stride of axis 1 is 24, but must be a multiple of 16",
+        "shape=(0, 64)": "size 1 is 0",
+        "box=(257, 64)": "box size 1 is 257",
+        "box=(4, 4)": "inner size in bytes is 8",
+        "box=(4, 128)": "inner size in bytes is 256, but must be from 16 to 128",
+        "box=(4, 32)": "narrower than their swizzle",
+        "swizzle=4": "the swizzle is 4",
+    }
+    script = """
+def encode(offset=0, shape=(4, 64), box=(4, 64), swizzle=3):
+    try:
+        cuda.encode(c_uint64(out.value + offset), Tiled(np.zeros(shape, "e"), box, swizzle))
+    except CudaError:
+        pass
+encode()
+"""
+    script += "".join(f"encode({case})\n" for case in cases)
+    reports = run_script(SETUP + script, "--arch", "sm_90a").stderr.decode().splitlines()
+    for expected, report in zip(cases.values(), reports[:-1], strict=True):
+        assert expected in report
+
+
 def test_exit_status_is_passed_on(tool):
     tool("moe-emulate", "--seed=3", "sh", "-c", "exit 7", status=7)
 
@@ -126,6 +183,8 @@ def test_exit_status_is_passed_on(tool):
         (["--arch"], "--arch needs a value"),
         (["--arch", "sm_70", "true"], "unknown architecture 'sm_70'"),
         (["--seed", "-1", "true"], "non-negative integer"),
+        (["--multiprocessors", "0", "true"], "must be from 1 to 1024"),
+        (["--completion", "soon", "true"], "early, late or mixed"),
         (["--fast", "true"], "unknown option '--fast'"),
         (["--trace", ".", "true"], "cannot write '.'"),
         (["./no-such-command"], "cannot run './no-such-command'"),

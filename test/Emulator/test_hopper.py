@@ -10,12 +10,13 @@ import numpy as np
 import pytest
 import triton
 import triton.language as tl
+from emulation import EmulatorFault
 from ml_dtypes import bfloat16
 from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.language.nvidia import hopper
 from triton.experimental.gluon.language.nvidia.hopper import async_copy, mbarrier, tma
-from triton_launcher import compile_kernel, launch
+from triton_launcher import compile_kernel, launch, replace
 
 DTYPES = {"bf16": bfloat16, "fp16": np.float16}
 COMPLETIONS = ["early", "late", "mixed"]
@@ -257,3 +258,65 @@ def test_warp_specialized_matmul(completion):
     ptx = run_specialized(options=["--completion", completion])
     for opcode in ["setmaxnreg.inc", "setmaxnreg.dec", "cp.async.mbarrier.arrive.noinc"]:
         assert opcode in ptx
+
+
+FENCE = r"fence.proxy.async.shared::cta;"
+TRY_WAIT = r"mbarrier.try_wait\S* complete, .*;"
+PASS = "setp.eq.u32 complete, 0, 0;"
+
+# The kernel, a pattern in its PTX, what replaces it, and the report.
+MISTAKES = {
+    "fence_after_st_shared": (run_product, FENCE, "", "proxy fence.*wgmma read.* the write"),
+    "fence_after_stmatrix": (run_tma_matmul, FENCE, "", "proxy fence.*bulk-copy read.*stmatrix"),
+    "fence_after_cp_async": (run_specialized, FENCE, "", "proxy fence.*wgmma read.*cp.async"),
+    "barrier_after_fence": (run_product, r"bar.sync\s+0;", "", "race.*wgmma read"),
+    "wait_for_load": (run_tma_matmul, TRY_WAIT, PASS, "missing wait.*wgmma read.*bulk-copy write"),
+    "wgmma_fence": (run_tma_matmul, r"wgmma.fence.*", "", "missing wgmma.fence before the first"),
+    "register_after_fence": (
+        run_tma_matmul,
+        r"(wgmma.fence.*;)(?=[^{]*\{(%r\d+))",
+        r"\1 add.f32 \2, \2, 0f00000000;",
+        r"missing wgmma.fence: line \d+ has touched",
+    ),
+    "last_wait": (run_tma_matmul, r"wgmma.wait_group.* 0;", "", "touches an accumulator"),
+    "early_refill": (
+        run_tma_matmul,
+        r"(wgmma.wait_group.*) 1;",
+        r"\1 2;",
+        "bulk-copy write.*overlaps a wgmma read",
+    ),
+    "early_release": (
+        run_specialized,
+        r"(wgmma.wait_group.*) 1;",
+        r"\1 2;",
+        "overlaps a wgmma read",
+    ),
+    "wait_for_store": (run_tma_matmul, r"cp.async.bulk.wait_group.*", "", "the block exits while"),
+    "too_many_bytes": (
+        run_tma_matmul,
+        r"(expect_tx.*) 16384",
+        r"\1 16400",
+        r"(?s)deadlock.*16 bytes",
+    ),
+    "too_many_arrivals": (
+        run_specialized,
+        r"\], 129;",
+        "], 130;",
+        r"(?s)deadlock.*1 of 130 arrivals",
+    ),
+    "oversubscribed": (
+        run_specialized,
+        r"maxnreg 256",
+        "maxnreg 248",
+        r"(?s)deadlock.*for registers",
+    ),
+    "lower_target": (run_product, "sm_90a", "sm_90", "sm_90a is needed"),
+}
+
+
+@pytest.mark.parametrize("completion", ["early", "late"])
+@pytest.mark.parametrize("name", MISTAKES)
+def test_planted_mistake(name, completion):
+    run, pattern, replacement, report = MISTAKES[name]
+    with pytest.raises(EmulatorFault, match=report):
+        run(edit=replace(pattern, replacement), options=["--completion", completion])

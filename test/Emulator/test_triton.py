@@ -48,12 +48,12 @@ def integer_statistics(x, sums, ordered, counts, largest):
     tl.store(largest, tl.argmax(values, 0))
 
 
-def compile_matmul(dtype="bf16", transposed=True, result="fp32"):
+def compile_matmul(dtype="bf16", transposed=True, result="fp32", arch=80):
     types = f"*{dtype} *{dtype} *{result} i32 i32 i32"
-    return compile_kernel(matmul, types, ("n", "k"), TRANSPOSED=transposed)
+    return compile_kernel(matmul, types, ("n", "k"), arch, TRANSPOSED=transposed)
 
 
-def run_matmul(dtype="bf16", transposed=True, result="fp32", **options):
+def run_matmul(dtype="bf16", transposed=True, result="fp32", arch=80, **options):
     """Returns the product and its expected value. No size is a multiple of the tile's."""
     m, n, k = 75, 112, 176
     random = np.random.default_rng(0)
@@ -62,7 +62,7 @@ def run_matmul(dtype="bf16", transposed=True, result="fp32", **options):
     c = np.full((m, n), np.nan, DTYPES.get(result, np.float32))
     inputs = [x.astype(DTYPES[dtype]) for x in (a, b.T if transposed else b)]
     arguments = [*inputs, c, *np.int32([m, n, k])]
-    outputs = launch(compile_matmul(dtype, transposed, result), [2, 2], arguments, **options)
+    outputs = launch(compile_matmul(dtype, transposed, result, arch), [2, 2], arguments, **options)
     return outputs[2], (a @ b).astype(c.dtype)
 
 
@@ -83,6 +83,13 @@ def test_pipelined_matmul(dtype, transposed, result):
     for seed in range(2):
         actual, expected = run_matmul(dtype, transposed, result, options=["--seed", seed])
         np.testing.assert_array_equal(actual, expected)
+
+
+@pytest.mark.parametrize("transposed", [True, False])
+def test_cp_async_feeds_wgmma(transposed):
+    ptx = compile_matmul("bf16", transposed, "fp32", 90).asm["ptx"]
+    assert "cp.async.cg" in ptx and "wgmma.mma_async" in ptx
+    np.testing.assert_array_equal(*run_matmul(transposed=transposed, arch=90))
 
 
 def run_softmax(**options):
@@ -131,3 +138,38 @@ def test_mistake_planted_in_matmul(edit, report, seed):
 def test_barrier_removed_from_softmax():
     with pytest.raises(EmulatorFault, match="shared-memory race"):
         run_softmax(edit=replace(r"bar.sync\s+0;", "", 1))
+
+
+@triton.jit
+def grid_sum(x, partial_sums, counter, totals):
+    """Each block publishes a sum, waits for all the others, and adds theirs up."""
+    block = tl.program_id(0)
+    tl.store(partial_sums + block, tl.sum(tl.load(x + block * 256 + tl.arange(0, 256))))
+    tl.atomic_add(counter, 1, sem="release")
+    while tl.atomic_add(counter, 0, sem="acquire") < 8:
+        pass
+    tl.store(totals + block, tl.sum(tl.load(partial_sums + tl.arange(0, 8))))
+
+
+def run_grid_sum(**options):
+    arguments = [np.arange(2048, dtype=np.int32), *(np.zeros(n, np.int32) for n in (8, 1, 8))]
+    return launch(compile_kernel(grid_sum, "*i32 " * 4), [8], arguments, **options)[3]
+
+
+def test_blocks_wait_for_each_other():
+    assert list(run_grid_sum()) == [2048 * 2047 // 2] * 8
+
+
+@pytest.mark.parametrize(
+    "edit, report",
+    [
+        (replace(r"\.release", ".relaxed"), "global-memory race"),
+        (replace(r"\.acquire", ".relaxed"), "global-memory race"),
+        (replace(r"\.gpu", ".cta"), "global-memory race"),
+        (replace(r"(atom.*), %r\d+;", r"\1, 0;"), "deadlock"),
+    ],
+    ids=["release", "acquire", "scope", "count"],
+)
+def test_mistake_planted_in_grid_sum(edit, report):
+    with pytest.raises(EmulatorFault, match=report):
+        run_grid_sum(edit=edit)
