@@ -127,13 +127,13 @@ def one_product(a, b, c, N: gl.constexpr, A: gl.constexpr, B: gl.constexpr, SWIZ
 
 
 def run_product(n=16, a_form="k", b_form="k", swizzle=128, dtype="bf16", **options):
+    """Returns the product, its expected value and the PTX."""
     constants = {"N": n, "A": a_form, "B": b_form, "SWIZZLE": swizzle}
     compiled = compile_kernel(one_product, f"*{dtype} *{dtype} *fp32", arch=90, **constants)
     a, b = make_operands(128, n, 64)
     inputs = [stored(a, a_form == "mn", dtype), stored(b, b_form == "k", dtype)]
     c = launch(compiled, [1], [*inputs, np.zeros((128, n), np.float32)], **options)[2]
-    np.testing.assert_array_equal(c, a @ b)
-    return compiled.asm["ptx"]
+    return c, a @ b, compiled.asm["ptx"]
 
 
 @pytest.mark.parametrize(
@@ -151,9 +151,17 @@ def run_product(n=16, a_form="k", b_form="k", swizzle=128, dtype="bf16", **optio
     ],
 )
 def test_wgmma_reads_what_the_ptx_placed(n, a_form, b_form, swizzle, dtype):
-    ptx = run_product(n, a_form, b_form, swizzle, dtype)
+    actual, expected, ptx = run_product(n, a_form, b_form, swizzle, dtype)
+    np.testing.assert_array_equal(actual, expected)
     transposes = {"registers": r"\}, [^,]+, [^,]+, 1, 1", "k": "1, 1, 0", "mn": "1, 1, 1"}[a_form]
     assert re.search(rf"m64n{n}k16.*{transposes}, {b_form == 'mn':d};", ptx)
+
+
+def test_rows_that_nobody_wrote_give_nan():
+    actual, expected, _ = run_product(edit=replace(r"st.shared.*", "", 1))
+    is_dead = np.isnan(actual).all(axis=1)
+    assert 0 < is_dead.sum() < len(actual)
+    np.testing.assert_array_equal(actual[~is_dead], expected[~is_dead])
 
 
 @gluon.jit

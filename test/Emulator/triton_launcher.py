@@ -33,7 +33,9 @@ def launch(compiled, grid, arguments, edit=str, options=()):
     """An array whose parameter is a descriptor gets the box and swizzle that Triton chose."""
     metadata = compiled.metadata
     maps = iter(metadata.tensordesc_meta or ())
-    values = []
+    values, dtypes = [], [argument.dtype for argument in arguments if argument.ndim]
+    # As plain bits, since bfloat16 is slow to pickle.
+    arguments = [argument.view(f"u{argument.itemsize}") for argument in arguments]
     for kind, argument in zip(compiled.src.signature.values(), arguments, strict=False):
         if not kind.startswith("tensordesc"):
             values.append(argument)
@@ -44,7 +46,8 @@ def launch(compiled, grid, arguments, edit=str, options=()):
     values += [np.uint64(0)] * 2  # Triton appends two pointers that these kernels do not use.
     options = ["--arch", "sm_90a" if metadata.target.arch == 90 else "sm_80", *options]
     ptx, threads = edit(compiled.asm["ptx"]), 32 * metadata.num_warps
-    return run_kernel(ptx, compiled.name, grid, [threads], values, metadata.shared, options)
+    results = run_kernel(ptx, compiled.name, grid, [threads], values, metadata.shared, options)
+    return [result.view(dtype) for result, dtype in zip(results, dtypes, strict=True)]
 
 
 def replace(pattern, replacement, count=0):

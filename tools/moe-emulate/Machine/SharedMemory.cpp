@@ -24,11 +24,7 @@ void SharedMemory::reset() {
     chunks[chunk] = {chunk, std::countr_zero(chunkBytes)};
 }
 
-void SharedMemory::checkBounds(uint64_t address, unsigned size) const {
-  for (Extent variable : variables)
-    if (size <= variable.size &&
-        address - variable.offset <= variable.size - size)
-      return;
+void SharedMemory::reportBounds(uint64_t address, unsigned size) const {
   Extent nearest = std::ranges::min(variables, {}, [&](Extent variable) {
     auto distance = [&](uint64_t to) {
       return std::min(address - to, to - address);
@@ -70,8 +66,13 @@ void SharedMemory::split(Chunk &chunk, unsigned cellShift) {
 
 /// Accesses are aligned powers of two, so each lies within one chunk.
 template <typename Visit>
-void SharedMemory::forEachCell(uint64_t address, unsigned size, Visit visit) {
-  checkBounds(address, size);
+void SharedMemory::forEachCell(uint64_t address, unsigned size,
+                               const Visit &visit) {
+  if (std::ranges::none_of(variables, [&](Extent variable) {
+        return size <= variable.size &&
+               address - variable.offset <= variable.size - size;
+      }))
+    reportBounds(address, size);
   Chunk &chunk = chunks[address / chunkBytes];
   if (size < 1u << chunk.cellShift)
     split(chunk, std::countr_zero(size));
@@ -120,7 +121,7 @@ void SharedMemory::report(const Warp &warp, Place place, const Access &earlier,
 
 template <typename Sees>
 void SharedMemory::check(const Warp &warp, Place place, const Access &earlier,
-                         const Access &now, Sees sees) const {
+                         const Access &now, const Sees &sees) const {
   if (!sees(earlier, Seen))
     report(warp, place, earlier, now, /*lacksOnlyFence=*/false);
   if (now.isAsyncProxy() && !earlier.isAsyncProxy() &&
@@ -130,19 +131,21 @@ void SharedMemory::check(const Warp &warp, Place place, const Access &earlier,
 
 template <typename Sees>
 void SharedMemory::checkUses(const Warp &warp, Place place, unsigned kind,
-                             const Access &now, Sees sees) {
-  forEachLane(cells[place.cell].users[kind], [&](unsigned user) {
-    check(warp, place, uses[kind][user][place.cell], now, sees);
-  });
+                             const Access &now, const Sees &sees) {
+  for (uint32_t users = cells[place.cell].users[kind]; users;
+       users &= users - 1)
+    check(warp, place, uses[kind][std::countr_zero(users)][place.cell], now,
+          sees);
 }
 
 template <typename Sees>
 void SharedMemory::recordWrite(const Warp &warp, Place place, const Access &now,
-                               Sees sees) {
+                               const Sees &sees) {
   check(warp, place, cells[place.cell].write, now, sees);
   for (unsigned kind = 0; kind < useKinds; ++kind)
     checkUses(warp, place, kind, now, sees);
-  cells[place.cell] = {now};
+  cells[place.cell].write = now;
+  cells[place.cell].users = {};
 }
 
 void SharedMemory::recordUse(const Warp &warp, uint32_t cell, Access now) {

@@ -71,20 +71,27 @@ private:
     uint32_t cell, address, size;
   };
 
-  template <typename Visit>
-  void forEachCell(uint64_t address, unsigned size, Visit visit);
   void split(Chunk &chunk, unsigned cellShift);
   Access &getUse(uint32_t cell, unsigned kind, unsigned warp);
-  void checkBounds(uint64_t address, unsigned size) const;
+  [[noreturn]] void reportBounds(uint64_t address, unsigned size) const;
+  // These run for every chunk that a kernel moves.
+  template <typename Visit>
+  [[gnu::always_inline]] inline void
+  forEachCell(uint64_t address, unsigned size, const Visit &visit);
   template <typename Sees>
-  void check(const Warp &warp, Place place, const Access &earlier,
-             const Access &now, Sees sees) const;
+  [[gnu::always_inline]] inline void
+  check(const Warp &warp, Place place, const Access &earlier, const Access &now,
+        const Sees &sees) const;
   template <typename Sees>
-  void checkUses(const Warp &warp, Place place, unsigned kind,
-                 const Access &now, Sees sees);
+  [[gnu::always_inline]] inline void checkUses(const Warp &warp, Place place,
+                                               unsigned kind, const Access &now,
+                                               const Sees &sees);
   template <typename Sees>
-  void recordWrite(const Warp &warp, Place place, const Access &now, Sees sees);
-  void recordUse(const Warp &warp, uint32_t cell, Access now);
+  [[gnu::always_inline]] inline void recordWrite(const Warp &warp, Place place,
+                                                 const Access &now,
+                                                 const Sees &sees);
+  [[gnu::always_inline]] inline void recordUse(const Warp &warp, uint32_t cell,
+                                               Access now);
   bool seesRepeatedWrite(const Warp &warp, uint32_t cell, LaneMask reader);
   [[noreturn]] void report(const Warp &warp, Place place, const Access &earlier,
                            const Access &now, bool lacksOnlyFence) const;
