@@ -2,7 +2,7 @@ add_executable(run_layer ${PROJECT_SOURCE_DIR}/examples/run_layer.c)
 target_link_libraries(run_layer PRIVATE moe-runtime)
 
 # Modules written by hand, which test the runtime apart from the compiler.
-foreach(name CPUModule CudaModule)
+foreach(name CPUModule CudaModule HopperModule)
   add_library(${name} MODULE Inputs/${name}.c)
   target_include_directories(${name} PRIVATE ${PROJECT_SOURCE_DIR}/include)
   set_target_properties(${name} PROPERTIES
@@ -39,6 +39,9 @@ add_test(NAME Runtime.CudaRefusals
   COMMAND moe-emulate $<TARGET_FILE:CudaRuntimeTest> --gtest_filter=*DriverRefusals)
 set_tests_properties(Runtime.CudaRefusals PROPERTIES
   PASS_REGULAR_EXPRESSION "PASSED  . 1 test")
+
+add_runtime_test(HopperRuntimeTest HopperModule HopperTest.cpp)
+add_test(NAME Runtime.Hopper COMMAND moe-emulate --arch sm_90a $<TARGET_FILE:HopperRuntimeTest>)
 
 # Compiles only if the runtime's own declarations agree with NVIDIA's header.
 find_path(CUDA_INCLUDE_DIR cuda.h HINTS /usr/local/cuda/include)

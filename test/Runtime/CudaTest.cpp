@@ -100,6 +100,33 @@ TEST_F(Cuda, ProfilesEachKernel) {
   EXPECT_THAT(download(), ElementsAre(1, 2, 0));
 }
 
+TEST_F(Cuda, ReplaysAGraphOnNewValues) {
+  ASSERT_OK(load(readModule(), "all_but_last"));
+  ASSERT_OK(moeDeviceFill(gpu, result.data, 0xFF, 12));
+  MoeGraph *graph;
+  ASSERT_OK(moeGraphCreate(function, &call, &graph));
+  EXPECT_THAT(download(), ElementsAre(-1, -1, -1));
+  for (int32_t id : {1, 2}) {
+    upload(id, 3 - id, id);
+    ASSERT_OK(moeGraphLaunch(graph, nullptr));
+    EXPECT_THAT(download(), ElementsAre(id, 3 - id, 0));
+  }
+  moeGraphDestroy(graph);
+}
+
+TEST_F(Cuda, EndsACaptureThatFails) {
+  shape[0] = int64_t(1) << 31;
+  strides[0] = 0;
+  result.byte_offset = int64_t(1) << 40;
+  MoeGraph *graph;
+  EXPECT_FAILS(moeGraphCreate(function, &call, &graph), MoeUnsupported,
+               "needs 2147483648 blocks");
+  EXPECT_EQ(graph, nullptr);
+  Buffers own;
+  ASSERT_OK(own.run(function, 2, 0, 1));
+  EXPECT_THAT(own.download(), ElementsAre(2, 0, 1));
+}
+
 TEST_F(Cuda, KeepsAFaultUntilItIsQueried) {
   ASSERT_OK(run(function, 0, 4, 1));
   ASSERT_OK(run(function, 0, 1, 2));
