@@ -31,15 +31,20 @@ static void setResults(func::FuncOp function, ValueRange results) {
       function.front().getArgumentTypes(), results));
 }
 
-llvm::Expected<OwningOpRef<ModuleOp>> moe::buildProbe(ModuleOp module,
-                                                      StringRef function) {
+llvm::Expected<OwningOpRef<ModuleOp>>
+moe::buildProbe(ModuleOp module, StringRef function, bool withKeys) {
   llvm::Expected<Program> program = extractProgram(module, function);
   if (!program)
     return program.takeError();
-  auto ids = llvm::to_vector_of<Value>(getSelections(program->function));
-  if (ids.empty())
+  SmallVector<Value> results;
+  for (TopKOp selection : getSelections(program->function)) {
+    if (withKeys)
+      results.push_back(selection.getKeys());
+    results.push_back(selection);
+  }
+  if (results.empty())
     return OwningOpRef<ModuleOp>();
-  setResults(program->function, ids);
+  setResults(program->function, results);
   return std::move(program->module);
 }
 
@@ -85,6 +90,20 @@ static void addLine(Verdict &whole, const Comparison &comparison,
                     const Verdict &part) {
   whole.passed &= part.passed;
   whole.summary += comparison.name + ": " + part.summary + "\n";
+}
+
+llvm::Expected<std::vector<Verdict>>
+moe::compareRuns(ModuleOp module, StringRef function, ArrayRef<DLTensor> actual,
+                 ArrayRef<DLTensor> expected) {
+  llvm::Expected<Program> program = extractProgram(module, function);
+  if (!program)
+    return program.takeError();
+  std::vector<Verdict> verdicts;
+  for (auto [ours, theirs, plan] :
+       llvm::zip_equal(actual, expected, planResults(program->function)))
+    addLine(verdicts.emplace_back(Verdict{true, ""}), plan,
+            compareResult(ours, theirs, plan.tolerance));
+  return verdicts;
 }
 
 /// The program trusts a selection's ids, so these are judged before it runs.

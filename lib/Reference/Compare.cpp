@@ -12,6 +12,7 @@
 #include "mlir/Dialect/Utils/IndexingUtils.h"
 #include "mlir/IR/TypeUtilities.h"
 #include "llvm/ADT/SetVector.h"
+#include "llvm/Support/Endian.h"
 #include "llvm/Support/FormatVariadic.h"
 
 #include <cmath>
@@ -90,7 +91,18 @@ static const llvm::fltSemantics &getSemantics(DLDataType dtype) {
   return dtype.bits == 32 ? APFloat::IEEEsingle() : APFloat::IEEEdouble();
 }
 
+template <typename T>
+static T readAs(const DLTensor &tensor, int64_t i) {
+  return llvm::support::endian::read<T>(getData(tensor) + i * sizeof(T),
+                                        llvm::endianness::native);
+}
+
 static double readFloat(const DLTensor &tensor, int64_t i) {
+  // APFloat would take seconds over the results of a large batch.
+  if (tensor.dtype.code == kDLBfloat)
+    return llvm::bit_cast<float>(uint32_t(readAs<uint16_t>(tensor, i)) << 16);
+  if (tensor.dtype.bits == 32)
+    return llvm::bit_cast<float>(readAs<uint32_t>(tensor, i));
   return APFloat(getSemantics(tensor.dtype), readBits(tensor, i))
       .convertToDouble();
 }

@@ -49,9 +49,11 @@ runReference(mlir::ModuleOp module, llvm::StringRef function,
 
 /// Returns a module whose one public function has the name and arguments of
 /// `function`, and returns the ids of each selection (`moe.top_k`) that it
-/// makes. The module is null if it makes none.
+/// makes, each after its keys if `withKeys`. The module is null if it makes
+/// none.
 llvm::Expected<mlir::OwningOpRef<mlir::ModuleOp>>
-buildProbe(mlir::ModuleOp module, llvm::StringRef function);
+buildProbe(mlir::ModuleOp module, llvm::StringRef function,
+           bool withKeys = false);
 
 struct Verdict {
   bool passed;
@@ -68,6 +70,12 @@ checkAgainstReference(mlir::ModuleOp module, llvm::StringRef function,
                       llvm::ArrayRef<DLTensor> arguments,
                       llvm::ArrayRef<DLTensor> results,
                       llvm::ArrayRef<DLTensor> selections);
+
+/// Judges each result of one compilation of `function` by that of another, with
+/// the same tolerances and without running anything.
+llvm::Expected<std::vector<Verdict>>
+compareRuns(mlir::ModuleOp module, llvm::StringRef function,
+            llvm::ArrayRef<DLTensor> actual, llvm::ArrayRef<DLTensor> expected);
 
 } // namespace moe
 
