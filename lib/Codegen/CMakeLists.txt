@@ -12,6 +12,7 @@ moe_add_library(MoECodegen
   Target.cpp
   Team.cpp
   TopK.cpp
+  Tuning.cpp
   Val.cpp
   CPU/Backend.cpp
   CPU/Matmul.cpp
@@ -37,4 +38,4 @@ moe_add_library(MoECodegen
   NVIDIA/Rows.cpp
   NVIDIA/SharedTile.cpp
   NVIDIA/StagedSums.cpp
-  LINK MoETransforms)
+  LINK MoECheckpoint MoETransforms)

@@ -205,6 +205,10 @@ def test_names_a_missing_tensor(run, arrays):
         ("--weights=", "--weights is empty"),
         ("--function other", "no function 'other', only 'layer'"),
         ("--target cuda", "but --target is cuda"),
+        ("--graph", "--graph needs a CUDA target"),
+        ("--tuning file", "is compiled already; give --tuning to moe-compile"),
+        ("--tune file", "--tune cannot go with --output"),
+        ("--exclude-plan any", "--exclude-plan needs --tune"),
     ],
 )
 def test_refuses_wrong_options(run, options, message):

@@ -20,11 +20,32 @@ Expected<std::unique_ptr<MemoryBuffer>> moe::readInput(StringRef path) {
 }
 
 Expected<std::string> moe::compileOrExplain(mlir::ModuleOp module,
-                                            StringRef target, Output output) {
-  FailureOr<std::string> code = compile(module, target, output);
+                                            const CompileOptions &options,
+                                            Output output) {
+  FailureOr<std::string> code =
+      compile(module, options.target, output, options.tuning);
   if (failed(code))
-    return makeError("cannot compile for target '{0}'", target);
+    return makeError("cannot compile for target '{0}'", options.target);
   return std::move(*code);
+}
+
+Expected<std::string> moe::compileApart(StringRef source,
+                                        const CompileOptions &options) {
+  auto file = IRFile::parse({source, "<the layer>"});
+  if (!file)
+    return file.takeError();
+  mlir::ModuleOp module = (*file)->getModule();
+  module.getContext()->disableMultithreading();
+  std::string errors;
+  mlir::ScopedDiagnosticHandler handler(
+      module.getContext(), [&](mlir::Diagnostic &diagnostic) {
+        if (diagnostic.getSeverity() == mlir::DiagnosticSeverity::Error)
+          errors += ": " + diagnostic.str();
+      });
+  auto code = compileOrExplain(module, options, Output::SharedObject);
+  if (!code)
+    return makeError("{0}{1}", toString(code.takeError()), errors);
+  return code;
 }
 
 int moe::reportAndGetStatus(StringRef tool, Error error) {

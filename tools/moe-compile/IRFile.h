@@ -3,6 +3,8 @@
 #ifndef MOE_TOOLS_COMPILE_IRFILE_H
 #define MOE_TOOLS_COMPILE_IRFILE_H
 
+#include "CompileOptions.h"
+
 #include "moe/Compiler/Compiler.h"
 
 #include "mlir/IR/Diagnostics.h"
@@ -18,8 +20,14 @@ llvm::Expected<std::unique_ptr<llvm::MemoryBuffer>>
 readInput(llvm::StringRef path);
 
 /// Compiles `module`, whose diagnostics say why if that fails.
-llvm::Expected<std::string>
-compileOrExplain(mlir::ModuleOp module, llvm::StringRef target, Output output);
+llvm::Expected<std::string> compileOrExplain(mlir::ModuleOp module,
+                                             const CompileOptions &options,
+                                             Output output);
+
+/// Compiles the text of a module in a context of its own, so that several
+/// threads can at once. It prints nothing: the error holds the diagnostics.
+llvm::Expected<std::string> compileApart(llvm::StringRef source,
+                                         const CompileOptions &options);
 
 /// Prints `error`, if it is one, and returns the tool's exit status.
 int reportAndGetStatus(llvm::StringRef tool, llvm::Error error);

@@ -8,7 +8,7 @@
 namespace moe {
 
 struct BenchmarkOptions {
-  /// The number of timed runs, or 0 for about a second of them.
+  /// The number of timed runs, or 0 for a fixed time of them.
   unsigned repeat;
   bool json;
 };

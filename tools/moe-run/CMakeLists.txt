@@ -1,6 +1,7 @@
 moe_add_tool(moe-run runMain
   Benchmark.cpp
   Bindings.cpp
+  CacheFlusher.cpp
   Check.cpp
   Execution.cpp
   Layer.cpp
@@ -8,5 +9,8 @@ moe_add_tool(moe-run runMain
   RandomValues.cpp
   Roles.cpp
   Tensor.cpp
+  Timer.cpp
+  Tune.cpp
+  Tuner.cpp
   moe-run.cpp
   LINK MoEIRFile MoEReference moe-runtime)

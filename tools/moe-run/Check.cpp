@@ -18,7 +18,8 @@ static Expected<Tensors> findSelections(const Layer &layer,
     return source.takeError();
   if (!*source)
     return Tensors();
-  Expected<Layer> probe = layer.compileSibling(**source);
+  Expected<Layer> probe =
+      layer.compileSibling(**source, layer.getCompileOptions());
   if (!probe)
     return probe.takeError();
   return runOnce(*probe, bindings, options);

@@ -5,6 +5,8 @@
 
 #include "Loader.h"
 
+#include "llvm/ADT/SetVector.h"
+
 namespace moe {
 
 struct ExecutionOptions {
@@ -13,6 +15,13 @@ struct ExecutionOptions {
   bool inPlace;
   /// Fills the results and the workspace with 0xFF before the first run.
   bool poison;
+  /// Each run replays a CUDA graph of the call.
+  bool graph;
+};
+
+struct KernelTime {
+  std::string name;
+  double milliseconds;
 };
 
 class Execution {
@@ -22,35 +31,58 @@ public:
   prepare(const Layer &layer, const Bindings &bindings,
           const ExecutionOptions &options);
 
+  /// Starts afresh with another CUDA layer, on the arguments that are loaded.
+  /// `sibling` may use no more of them, and must outlive its runs.
+  llvm::Error switchTo(const Layer &sibling);
+  /// Goes back to the state before the first run, but for the workspace.
+  llvm::Error rewind();
+
+  /// Runs once, and on CUDA does not wait.
+  llvm::Error enqueue();
   /// Runs once and waits. Returns the milliseconds that it took.
   llvm::Expected<double> run();
+  /// Runs once on CUDA, timing each kernel.
+  llvm::Expected<std::vector<KernelTime>> profile();
 
-  /// Gives each random activation values that it has not had before.
+  /// Gives each random activation values that it has not had before, unless a
+  /// GPU would have to wait long for them.
   llvm::Error redrawActivations();
 
   uint64_t getWorkspaceBytes() const { return call.workspaceBytes; }
 
-  /// Returns the last run's results, in host memory. No run may follow.
-  llvm::Expected<Tensors> takeResults();
+  /// Runs once, and returns the results in host memory. On the CPU, no run may
+  /// follow.
+  llvm::Expected<Tensors> runForResults();
 
 private:
-  Execution(const Layer &layer, const Bindings &bindings, int threads)
-      : layer(layer), bindings(bindings.arguments), loader(threads),
-        call{.threads = threads} {}
+  Execution(const Layer &layer, const Bindings &bindings,
+            const ExecutionOptions &options)
+      : layer(&layer), options(options), firstBindings(bindings.arguments),
+        bindings(bindings.arguments), loader(options.threads),
+        call{.threads = options.threads} {}
 
-  llvm::Error planTensors(bool inPlace);
-  llvm::Error allocate(bool poison);
+  void planArguments();
+  /// Sizes and allocates the results and the workspace, along with `others`.
+  llvm::Error prepareCall(llvm::MutableArrayRef<Tensor> others);
   llvm::Error loadArgument(size_t index);
   /// Points `call` at the tensors as they are now.
   void updateCall();
+  MoeStatus launch() const;
+  llvm::Error checkFaults() const;
 
-  const Layer &layer;
+  const Layer *layer;
+  ExecutionOptions options;
+  llvm::ArrayRef<Binding> firstBindings;
   std::vector<Binding> bindings;
+  /// The arguments that no longer have their first values.
+  llvm::SmallSetVector<size_t, 4> redrawn;
   Loader loader;
   Tensors arguments, results;
   std::optional<Tensor> workspace;
   std::vector<DLTensor> argumentViews, resultViews;
   MoeCall call;
+  std::unique_ptr<MoeGraph, void (*)(MoeGraph *)> graph{nullptr,
+                                                        moeGraphDestroy};
 };
 
 /// Runs `layer` once, and frees all but its results.

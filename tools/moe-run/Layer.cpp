@@ -18,9 +18,10 @@ Error Layer::parse(MemoryBufferRef contents) {
   return Error::success();
 }
 
-Error Layer::compile(StringRef target) {
+Error Layer::compile(const CompileOptions &options) {
+  tuning = options.tuning;
   auto start = std::chrono::steady_clock::now();
-  auto bytes = compileOrExplain(source, target, Output::SharedObject);
+  auto bytes = compileOrExplain(source, options, Output::SharedObject);
   if (!bytes)
     return bytes.takeError();
   compileMilliseconds = std::chrono::duration<double, std::milli>(
@@ -37,16 +38,21 @@ Error Layer::load(StringRef bytes) {
   return toError(status);
 }
 
-/// `cpu` and `cuda` stand for any of their kind. A module records only its
-/// compute capability, which sm_90a shares with sm_90.
+/// `cpu` and `cuda` stand for any of their kind. After Hopper, an `a` changes
+/// nothing in a module.
 static bool isCompiledFor(StringRef actual, StringRef requested) {
   StringRef kind = actual.split(':').first;
   return requested == kind || requested == actual ||
-         (kind == "cuda" && requested == actual.str() + "a");
+         (kind == "cuda" && actual != "cuda:sm_90" &&
+          requested == actual.str() + "a");
 }
 
-Error Layer::openCompiled(MemoryBufferRef contents, StringRef target) {
-  StringRef path = contents.getBufferIdentifier();
+Error Layer::openCompiled(MemoryBufferRef contents,
+                          const LayerOptions &options) {
+  StringRef path = contents.getBufferIdentifier(), target = options.target;
+  if (!options.tuningPath.empty())
+    return makeError("'{0}' is compiled already; give --tuning to moe-compile",
+                     path);
   if (Error error = load(contents.getBuffer()))
     return createFileError(path, std::move(error));
   if (!target.empty() && !isCompiledFor(getTarget(), target))
@@ -56,10 +62,14 @@ Error Layer::openCompiled(MemoryBufferRef contents, StringRef target) {
       {moeModuleGetInfo(getModule())->source, "<the module's source>"});
 }
 
-Error Layer::openIR(MemoryBufferRef contents, StringRef target) {
+Error Layer::openIR(MemoryBufferRef contents, const LayerOptions &options) {
   if (Error error = parse(contents))
     return error;
-  return compile(target.empty() ? "cpu" : target);
+  auto compileOptions = CompileOptions::get(
+      options.target.empty() ? "cpu" : options.target, options.tuningPath);
+  if (!compileOptions)
+    return compileOptions.takeError();
+  return compile(*compileOptions);
 }
 
 Error Layer::selectFunction(const char *name) {
@@ -77,27 +87,36 @@ Error Layer::selectFunction(const char *name) {
   return toError(moeModulePrepare(getModule(), getDevice()));
 }
 
-Expected<Layer> Layer::open(StringRef path, StringRef target,
-                            const std::string &function) {
-  auto contents = readInput(path);
-  if (!contents)
-    return contents.takeError();
-  bool isCompiled = path.ends_with(".so") ||
-                    (*contents)->getBuffer().starts_with(ELF::ElfMagic);
+Expected<Layer> Layer::open(MemoryBufferRef contents,
+                            const LayerOptions &options) {
+  bool isCompiled = contents.getBufferIdentifier().ends_with(".so") ||
+                    contents.getBuffer().starts_with(ELF::ElfMagic);
   Layer layer;
-  if (Error error = isCompiled ? layer.openCompiled(**contents, target)
-                               : layer.openIR(**contents, target))
+  if (Error error = isCompiled ? layer.openCompiled(contents, options)
+                               : layer.openIR(contents, options))
     return error;
-  if (Error error =
-          layer.selectFunction(function.empty() ? nullptr : function.c_str()))
+  if (Error error = layer.selectFunction(
+          options.function.empty() ? nullptr : options.function.c_str()))
     return error;
   return layer;
 }
 
-Expected<Layer> Layer::compileSibling(mlir::ModuleOp source) const {
+Expected<Layer> Layer::compileSibling(mlir::ModuleOp source,
+                                      const CompileOptions &options) const {
   Layer sibling;
   sibling.source = source;
-  if (Error error = sibling.compile(getTarget()))
+  if (Error error = sibling.compile(options))
+    return error;
+  if (Error error = sibling.selectFunction(getInfo().name))
+    return error;
+  return sibling;
+}
+
+Expected<Layer> Layer::loadSibling(mlir::ModuleOp source,
+                                   StringRef bytes) const {
+  Layer sibling;
+  sibling.source = source;
+  if (Error error = sibling.load(bytes))
     return error;
   if (Error error = sibling.selectFunction(getInfo().name))
     return error;

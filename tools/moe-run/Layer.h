@@ -10,17 +10,28 @@
 
 namespace moe {
 
+/// Each may be empty.
+struct LayerOptions {
+  /// By default a module's own, or else the CPU.
+  std::string target;
+  std::string tuningPath;
+  /// By default the only one.
+  std::string function;
+};
+
 class Layer {
 public:
-  /// Loads the module at `path`, or compiles the IR there. An empty `target` is
-  /// the module's own, or else the CPU. An empty `function` is the only one.
-  static llvm::Expected<Layer> open(llvm::StringRef path,
-                                    llvm::StringRef target,
-                                    const std::string &function);
+  /// Loads `contents` if they are a module, or compiles them.
+  static llvm::Expected<Layer> open(llvm::MemoryBufferRef contents,
+                                    const LayerOptions &options);
 
-  /// Compiles the function of this name in `source` for this layer's target.
-  /// `source` must outlive the result.
-  llvm::Expected<Layer> compileSibling(mlir::ModuleOp source) const;
+  /// Compiles the function of this name in `source`, which must outlive the
+  /// result.
+  llvm::Expected<Layer> compileSibling(mlir::ModuleOp source,
+                                       const CompileOptions &options) const;
+  /// The same, if `source` has already been compiled to `bytes`.
+  llvm::Expected<Layer> loadSibling(mlir::ModuleOp source,
+                                    llvm::StringRef bytes) const;
 
   const MoeModule *getModule() const { return module.get(); }
   const MoeFunction *getFunction() const { return function; }
@@ -41,6 +52,9 @@ public:
   }
   mlir::ModuleOp getSource() const { return source; }
   mlir::func::FuncOp getSourceFunction() const { return sourceFunction; }
+  CompileOptions getCompileOptions() const {
+    return {getTarget().str(), tuning};
+  }
   /// None if the layer came compiled.
   std::optional<double> getCompileMilliseconds() const {
     return compileMilliseconds;
@@ -48,11 +62,12 @@ public:
 
 private:
   llvm::Error parse(llvm::MemoryBufferRef contents);
-  llvm::Error compile(llvm::StringRef target);
+  llvm::Error compile(const CompileOptions &options);
   llvm::Error load(llvm::StringRef bytes);
   llvm::Error openCompiled(llvm::MemoryBufferRef contents,
-                           llvm::StringRef target);
-  llvm::Error openIR(llvm::MemoryBufferRef contents, llvm::StringRef target);
+                           const LayerOptions &options);
+  llvm::Error openIR(llvm::MemoryBufferRef contents,
+                     const LayerOptions &options);
   llvm::Error selectFunction(const char *name);
 
   std::unique_ptr<IRFile> file;
@@ -61,6 +76,7 @@ private:
   std::unique_ptr<MoeModule, void (*)(MoeModule *)> module{nullptr,
                                                            moeModuleDestroy};
   const MoeFunction *function = nullptr;
+  Tuning tuning;
   std::optional<double> compileMilliseconds;
 };
 

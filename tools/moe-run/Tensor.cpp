@@ -71,26 +71,17 @@ Error Tensor::allocate() {
 }
 
 Error Tensor::poison() {
-  uint64_t bytes = getNumBytes();
-  std::string ones(std::min<uint64_t>(bytes, 1 << 20), '\xFF');
-  for (uint64_t done = 0; done < bytes; done += ones.size())
-    if (Error error =
-            toError(moeDeviceUpload(getDevice(), getData() + done, ones.data(),
-                                    std::min(ones.size(), bytes - done))))
-      return error;
-  return Error::success();
+  return toError(moeDeviceFill(getDevice(), getData(), 0xFF, getNumBytes()));
 }
 
-Error Tensor::moveToHost() {
-  if (isOnHost())
-    return Error::success();
+Expected<Tensor> Tensor::download() const {
   Tensor copy(hostDevice, dtype, shape);
   if (Error error = allocateAll(&copy))
     return error;
-  MoeStatus status =
-      moeDeviceDownload(getDevice(), copy.getData(), getData(), getNumBytes());
-  *this = std::move(copy);
-  return toError(status);
+  if (Error error = toError(moeDeviceDownload(getDevice(), copy.getData(),
+                                              getData(), getNumBytes())))
+    return error;
+  return copy;
 }
 
 Error moe::allocateAll(ArrayRef<Tensor *> tensors) {

@@ -42,7 +42,8 @@ public:
   llvm::Error allocate();
   /// Sets every byte to 0xFF, which is NaN as a float and -1 as an integer.
   llvm::Error poison();
-  llvm::Error moveToHost();
+  /// Returns a copy in host memory.
+  llvm::Expected<Tensor> download() const;
 
 private:
   struct Free {

@@ -1,7 +1,8 @@
-// Runs, checks and times a layer.
+// Runs, checks, times and tunes a layer.
 
 #include "Benchmark.h"
 #include "Check.h"
+#include "Tune.h"
 
 #include "moe/Checkpoint/Files.h"
 
@@ -21,7 +22,11 @@ struct Options {
                              cl::desc("<layer.mlir or layer.so>")};
   cl::opt<std::string> target{
       "target", cl::value_desc("target"), cl::cat(category),
-      cl::desc("cpu (the default), cpu:ISA, cuda or cuda:sm_NN")};
+      cl::desc(
+          "cpu (the default), cpu:ISA, cuda (the GPU present) or cuda:sm_NN")};
+  cl::opt<std::string> tuning{
+      "tuning", cl::value_desc("file"), cl::cat(category),
+      cl::desc("Compile with the plans that --tune has chosen")};
   cl::opt<std::string> function{
       "function", cl::value_desc("name"), cl::cat(category),
       cl::desc("The function to run, if there are several")};
@@ -49,22 +54,40 @@ struct Options {
                       cl::desc("Compare the results with the reference")};
   cl::opt<bool> benchmark{"benchmark", cl::cat(category),
                           cl::desc("Time the layer")};
+  cl::opt<bool> graph{"graph", cl::cat(category),
+                      cl::desc("Run by replaying a CUDA graph")};
+  cl::opt<std::string> tune{
+      "tune", cl::value_desc("file"), cl::cat(category),
+      cl::desc("Time each stage's plans, and add the best to this file")};
+  cl::list<std::string> excludedPlans{
+      "exclude-plan", cl::value_desc("name"), cl::cat(category),
+      cl::desc("A plan for --tune to leave out")};
   cl::opt<unsigned> repeat{
       "repeat", cl::value_desc("N"), cl::cat(category),
       cl::desc("The runs to time; by default, about a second of them")};
   cl::opt<bool> json{"json", cl::cat(category),
-                     cl::desc("Print the timing as one JSON object")};
+                     cl::desc("Print the times as one JSON object")};
 };
 } // namespace
 
 Error Options::validate() const {
-  std::pair<const cl::Option &, const cl::opt<bool> &> requirements[] = {
-      {tokens, random}, {seed, random}, {repeat, benchmark}, {json, benchmark}};
-  for (auto [option, needed] : requirements)
-    if (option.getNumOccurrences() && !needed)
-      return makeError("--{0} needs --{1}", option.ArgStr, needed.ArgStr);
+  bool isTuning = tune.getNumOccurrences();
+  std::tuple<const cl::Option &, bool, StringRef> requirements[] = {
+      {tokens, random, "--random"},
+      {seed, random, "--random"},
+      {repeat, benchmark || isTuning, "--benchmark or --tune"},
+      {json, benchmark || isTuning, "--benchmark or --tune"},
+      {excludedPlans, isTuning, "--tune"}};
+  for (auto [option, isMet, needed] : requirements)
+    if (option.getNumOccurrences() && !isMet)
+      return makeError("--{0} needs {1}", option.ArgStr, needed);
+  for (const cl::Option *option :
+       std::initializer_list<const cl::Option *>{&tuning, &output, &benchmark})
+    if (isTuning && option->getNumOccurrences())
+      return makeError("--tune cannot go with --{0}", option->ArgStr);
   // An unset shell variable must not turn into a default.
-  for (const auto *option : {&target, &function, &weights, &inputs, &output})
+  for (const auto *option :
+       {&target, &tuning, &tune, &function, &weights, &inputs, &output})
     if (option->getNumOccurrences() && option->empty())
       return makeError("--{0} is empty", option->ArgStr);
   if (tokens < 0)
@@ -77,7 +100,9 @@ Error Options::validate() const {
     return makeError("--repeat must be at least 1");
   if (json && output == "-")
     return makeError("--json and --output cannot share standard output");
-  for (const auto *option : {&layer, &weights, &inputs})
+  if (tune == "-")
+    return makeError("--tune needs a file, not standard output");
+  for (const auto *option : {&layer, &tuning, &weights, &inputs})
     if (sys::fs::is_regular_file(*option) &&
         sys::fs::equivalent(*option, output))
       return makeError("--output would replace '{0}'", option->getValue());
@@ -114,10 +139,16 @@ static Error produceResults(const Options &options, const Layer &layer,
 static Error run(const Options &options) {
   if (Error error = options.validate())
     return error;
-  Expected<Layer> layer =
-      Layer::open(options.layer, options.target, options.function);
+  auto contents = readInput(options.layer);
+  if (!contents)
+    return contents.takeError();
+  Expected<Layer> layer = Layer::open(
+      **contents, {options.target, options.tuning, options.function});
   if (!layer)
     return layer.takeError();
+  if (options.graph && layer->getDevice().device_type != kDLCUDA)
+    return makeError("--graph needs a CUDA target, but the target is {0}",
+                     layer->getTarget());
   BindingOptions sources{options.inputs, options.weights, options.random,
                          std::nullopt, options.seed};
   if (options.tokens.getNumOccurrences())
@@ -129,7 +160,19 @@ static Error run(const Options &options) {
   ExecutionOptions execution{
       .threads = options.threads ? options.threads : moeGetDefaultThreads(),
       .inPlace = options.inPlace,
-      .poison = options.check};
+      .poison = options.check,
+      .graph = options.graph};
+  BenchmarkOptions benchmark{options.repeat, options.json};
+  if (!options.tune.empty()) {
+    // With `cuda`, a portable module's source is tuned for the GPU present.
+    StringRef target = options.target == "cuda" ? "cuda" : layer->getTarget();
+    return tune(*layer, *bindings, execution,
+                {options.tune,
+                 resolveTarget(target),
+                 {options.excludedPlans.begin(), options.excludedPlans.end()},
+                 options.check,
+                 benchmark});
+  }
   raw_ostream &report = options.output == "-" ? errs() : outs();
   if (options.check || !options.output.empty() || !options.benchmark)
     if (Error error = produceResults(options, *layer, *bindings, execution,
@@ -137,8 +180,7 @@ static Error run(const Options &options) {
       return error;
   if (!options.benchmark)
     return Error::success();
-  return runBenchmark(*layer, *bindings, execution,
-                      {options.repeat, options.json}, report);
+  return runBenchmark(*layer, *bindings, execution, benchmark, report);
 }
 
 namespace moe {

@@ -19,6 +19,8 @@ struct PlanChoice {
   /// between the same two powers of two. Without, it holds for every count.
   std::optional<int64_t> rows;
   std::string plan;
+  /// Where it was measured, if that is known.
+  std::string device;
 };
 
 struct Tuning {
