@@ -4,6 +4,7 @@ import json
 import subprocess
 
 import pytest
+from conftest import BIN
 
 
 def test_each_ceiling_is_measured(moe_run):
@@ -21,12 +22,20 @@ def test_bf16_instructions_are_those_of_the_cpu(tool):
     assert ceilings["bf16_gflops"] >= ceilings["f32_gflops"]
 
 
-def test_kernels_assemble_without_spills(tool, tmp_path):
+@pytest.mark.parametrize(("arch", "method"), [("sm_80", "mma.sync"), ("sm_90a", "wgmma")])
+def test_each_gpu_uses_its_fastest_matrix_instruction(tool, arch, method):
+    command = [BIN / "moe-ceilings", "--target", "cuda", "--smoke-test", "--json"]
+    assert json.loads(tool("moe-emulate", "--arch", arch, *command).stdout)["bf16_method"] == method
+
+
+@pytest.mark.parametrize("arch", ["sm_80", "sm_90a"])
+def test_kernels_assemble_without_spills_or_stalls(tool, tmp_path, arch):
     source = tmp_path / "ceilings.ptx"
-    source.write_text(tool("moe-ceilings", "--print-ptx").stdout)
-    command = ["ptxas", "-arch=sm_80", "-v", source, "-o", tmp_path / "ceilings.cubin"]
+    source.write_text(tool("moe-ceilings", "--print-ptx", arch).stdout)
+    command = ["ptxas", f"-arch={arch}", "-v", source, "-o", tmp_path / "ceilings.cubin"]
     log = subprocess.run(command, capture_output=True, text=True, check=True).stderr
     assert log.count(" 0 bytes spill stores") == source.read_text().count(".entry") == 4
+    assert "C75" not in log
 
 
 def test_no_gpu_is_an_error(tool, monkeypatch):
@@ -42,6 +51,7 @@ def test_no_gpu_is_an_error(tool, monkeypatch):
         (["--threads", "0"], "--threads must be from 1 to 1024, not '0'"),
         (["--threads", "2x"], "not '2x'"),
         (["--target", "tpu"], "--target must be cpu or cuda, not 'tpu'"),
+        (["--print-ptx", "sm_70"], "--print-ptx must be sm_80 or sm_90a, not 'sm_70'"),
         (["--fast"], "--fast"),
         (["cpu"], "unexpected argument 'cpu'"),
     ],

@@ -36,6 +36,8 @@ struct Effort {
   size_t readBytes = size_t(1) << 30;
   int loopSteps = 20000;
   int trials = 8;
+  /// How long a GPU's matrix units run, for its power limit to take effect.
+  double sustainedSeconds = 2;
 };
 
 /// These throw std::runtime_error when the device cannot be measured.
@@ -43,8 +45,9 @@ struct Effort {
 Ceilings measureCPU(const Effort &effort, int threads);
 Ceilings measureCUDA(const Effort &effort);
 
-/// The PTX that measureCUDA runs.
-std::string ceilingKernels();
+/// The PTX that measureCUDA runs on Hopper, which alone has wgmma, or on
+/// others.
+std::string ceilingKernels(bool isHopper);
 
 } // namespace moe::bench
 

@@ -20,15 +20,15 @@ Measures the best multiply-add rates and read bandwidth of this machine.
   --target cpu|cuda  the device to measure (default: cpu)
   --threads N        CPU threads (default: one for each available CPU)
   --json             print one JSON object
-  --print-ptx        print the GPU's kernels, and measure nothing
+  --print-ptx ARCH   print the kernels for sm_80 or sm_90a, and measure nothing
   --smoke-test       do almost no work; the rates printed mean nothing
 )";
 
 struct Options {
-  std::string target = "cpu";
+  std::string target = "cpu", printedArch;
   int threads = 0;
   Effort effort;
-  bool json = false, printPtx = false, help = false;
+  bool json = false, help = false;
 };
 
 int parseThreads(const std::string &text) {
@@ -47,7 +47,7 @@ Options parseOptions(int argc, char **argv) {
   const option known[] = {{"target", required_argument, nullptr, Target},
                           {"threads", required_argument, nullptr, Threads},
                           {"json", no_argument, nullptr, Json},
-                          {"print-ptx", no_argument, nullptr, PrintPtx},
+                          {"print-ptx", required_argument, nullptr, PrintPtx},
                           {"smoke-test", no_argument, nullptr, SmokeTest},
                           {"help", no_argument, nullptr, Help},
                           {}};
@@ -64,10 +64,16 @@ Options parseOptions(int argc, char **argv) {
       options.json = true;
       break;
     case PrintPtx:
-      options.printPtx = true;
+      options.printedArch = optarg;
+      if (options.printedArch != "sm_80" && options.printedArch != "sm_90a")
+        throw std::runtime_error("--print-ptx must be sm_80 or sm_90a, not '" +
+                                 options.printedArch + "'");
       break;
     case SmokeTest:
-      options.effort = {.readBytes = 1 << 16, .loopSteps = 1, .trials = 1};
+      options.effort = {.readBytes = 1 << 16,
+                        .loopSteps = 1,
+                        .trials = 1,
+                        .sustainedSeconds = 0};
       break;
     case Help:
       options.help = true;
@@ -129,8 +135,8 @@ int main(int argc, char **argv) try {
   Options options = parseOptions(argc, argv);
   if (options.help)
     std::cout << usage;
-  else if (options.printPtx)
-    std::cout << ceilingKernels();
+  else if (!options.printedArch.empty())
+    std::cout << ceilingKernels(options.printedArch == "sm_90a");
   else
     (options.json ? printJson : printText)(measure(options));
   return 0;
