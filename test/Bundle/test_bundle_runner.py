@@ -1,34 +1,17 @@
 """The GPU bundle's runner, on the emulator's driver and in a bundle of scripted tools."""
 
-import json
 import os
-import shutil
 import signal
 import subprocess
-import sys
 import time
-from pathlib import Path
 
 import pytest
-from conftest import BIN
+from bundles import assemble, run, statuses
+from gpu_bundle.jobs import Limits, in_background, run_job, run_jobs, shorter_timeout
+from gpu_bundle.outcome import Status, passed
 
-sys.path.insert(0, str(Path(__file__).parents[2] / "tools" / "gpu-bundle"))
-
-from bench.cases import Layer, Timing
-from bench.ours import Tools
-from bench.peers import OUT_OF_TIME, PeerRun, Settings, run_peer
-from gpu_bundle import benchmark
-from gpu_bundle.jobs import Limits, run_job, run_jobs
-from gpu_bundle.report import Outcome, Report, Status, passed
-
-TOOLS = Path(__file__).parents[2] / "tools"
-CEILINGS = dict(device="G", bf16_instructions=True, f32_gflops=6e4, bf16_gflops=6e5, read_gbps=3e3)
 SCRIPTS = {
-    "moe-ceilings": f"echo '{json.dumps(CEILINGS)}'",
-    "moe-import": "",
-    "moe-compile": "",
-    "moe-run": """case "$*" in *32768*) echo 'out of memory' >&2; exit 1;; esac
-        echo '{"median_ms": 0.125}'""",
+    "moe-emulate": "",
     "moe-runtime-tests": """case $1 in
         --gtest_list_tests) printf 'Running main()\\nCuda.\\n  Runs\\n  Breaks\\n';;
         *Runs) echo '[  PASSED  ] 1 test.';;
@@ -52,37 +35,16 @@ def leak():
 def test_bad_teardown(target, leak): pass
 def test_declines(target): pytest.skip("no such unit")
 def test_hangs(target): os.kill(os.getppid(), signal.SIGTERM); time.sleep(600)
+@pytest.mark.parametrize("n", [1, 2, 3])
+def test_spins(target, n): time.sleep(600)
 """
 
 
 @pytest.fixture
 def bundle(tmp_path):
-    root = tmp_path / "a bundle"
-    for folder in ("bin", "lib", "python", "tools", "test/Integration"):
-        (root / folder).mkdir(parents=True)
-    for name, script in (SCRIPTS | {"moe-emulate": ""}).items():
-        (root / "bin" / name).write_text(f"#!/bin/sh\n{script}\n")
-        (root / "bin" / name).chmod(0o755)
-    for package in ("bench", "gpu-bundle/gpu_bundle"):
-        (root / "tools" / Path(package).name).symlink_to(TOOLS / package)
-    shutil.copy(TOOLS / "gpu-bundle" / "run", root)
-    (root / "REVISION").write_text("abc123\n")
+    root = assemble(tmp_path, SCRIPTS)
     (root / "test/Integration/test_it.py").write_text(TESTS)
     return root
-
-
-def run(bundle, *arguments, status, launcher=(BIN / "moe-emulate",)):
-    """Gives standard error, and the report as JSON and as Markdown."""
-    command = [*launcher, sys.executable, bundle / "run", *arguments]
-    process = subprocess.run(command, cwd=bundle, capture_output=True, text=True, timeout=600)
-    assert process.returncode == status, process.stderr
-    data, markdown = ((bundle / f"report/report.{kind}").read_text() for kind in ("json", "md"))
-    return process.stderr, json.loads(data), markdown
-
-
-def statuses(report, section):
-    checks = report["sections"][section]
-    return {name.split("::")[-1]: check["status"] for name, check in checks.items()}
 
 
 def limits(seconds=600, timeout=600, processes=1):
@@ -102,6 +64,14 @@ def test_timeout_fails_a_job_and_ends_what_it_started():
         assert pipe.read() == ""  # This returns only once `sleep` has gone.
 
 
+def test_part_of_a_job_can_have_a_shorter_timeout():
+    def hang():
+        with shorter_timeout(0.1):
+            subprocess.run(["sleep", "infinity"])
+
+    assert run_job(hang, limits()).detail == "timed out after 0.1 s"
+
+
 def test_deadline_leaves_jobs_not_run():
     outcomes = {}
     run_jobs({"first": signal.pause, "second": passed}, limits(seconds=0.3), outcomes.__setitem__)
@@ -119,16 +89,44 @@ def test_jobs_run_at_once(tmp_path):
     assert (outcomes["read"].detail, outcomes["write"].data) == ("x", {"n": 1})
 
 
-def test_emulated_run_says_so_and_has_no_times(bundle):
-    _, report, markdown = run(bundle, "--match", "good", "--match", "Runs", status=0)
+def test_background_job_gives_its_outcome_or_is_stopped():
+    with in_background(lambda: passed("done")) as finish:
+        assert finish(limits()).detail == "done"
+    with in_background(signal.pause) as finish:
+        assert finish(limits(seconds=0.1)).status is Status.NOT_RUN
+
+
+def test_each_gpu_test_has_a_process_of_its_own(bundle):
+    _, report, markdown = run(bundle, "tests", "--match", "good", "--match", "Runs", status=0)
     assert (report["verdict"], report["emulated"]) == ("passed", True)
     names = ["Cuda.Runs", "test_good[cuda]", "test_good_again[cuda]", "test_good_on_emulator[cuda]"]
     assert statuses(report, "tests") == dict.fromkeys(names, "passed")
-    assert list(statuses(report, "benchmark").values()) == ["passed"]
-    assert "The device was emulated" in markdown and "compute_capability: 8.0" in markdown
     assert markdown.count("uses the emulator") == 1
-    for word in ("0.125", "_ms", "gflops"):
-        assert word not in markdown + json.dumps(report)
+
+
+@pytest.mark.parametrize(
+    ("arch", "runnable"),
+    [("sm_86", {"cuda:sm_80"}), ("sm_90a", {"cuda:sm_80", "cuda:sm_90", "cuda:sm_90a"})],
+)
+def test_every_target_that_the_gpu_can_run_is_tested(bundle, arch, runnable):
+    targets = ["cuda:sm_80", "cuda:sm_90", "cuda:sm_90a", "cuda:sm_100"]
+    source = (
+        f"import pytest\n@pytest.mark.parametrize('target', {targets})\ndef test_x(target): pass"
+    )
+    (bundle / "test/Integration/test_targets.py").write_text(source)
+    _, report, _ = run(bundle, "tests", "--match=test_x", status=0, arch=arch)
+    assert statuses(report, "tests") == {
+        f"test_x[{target}]": "passed" if target in runnable else "skipped" for target in targets
+    }
+
+
+def test_a_test_that_keeps_hanging_is_dropped(bundle):
+    _, report, _ = run(bundle, "tests", "--match=test_spins", "--jobs=1", "--timeout=1", status=1)
+    assert statuses(report, "tests") == {
+        "test_spins[1-cuda]": "failed",
+        "test_spins[2-cuda]": "failed",
+        "test_spins[3-cuda]": "not run",
+    }
 
 
 def test_each_failure_is_reported_and_stops_no_other_test(bundle):
@@ -162,36 +160,12 @@ def test_deadline_also_ends_collection(bundle):
 
 
 def test_interrupted_run_keeps_what_it_had(bundle):
-    errors, report, _ = run(bundle, "--match=hangs", "--match=Runs", "--jobs=1", status=1)
+    errors, report, _ = run(bundle, "tests", "--match=hangs", "--match=Runs", "--jobs=1", status=1)
     assert "error: the run was interrupted" in errors
     assert statuses(report, "tests") == {"Cuda.Runs": "passed", "test_hangs[cuda]": "not run"}
-    assert statuses(report, "benchmark") == {"benchmark": "not run"}
 
 
 def test_no_gpu_is_an_error(bundle):
-    errors, report, _ = run(bundle, status=1, launcher=("env", "CUDA_VISIBLE_DEVICES="))
+    errors, report, _ = run(bundle, status=1, arch=None)
     assert errors.startswith("error: found no NVIDIA GPU to run on: ")
     assert report["verdict"] == "failed"
-
-
-def test_benchmark_sets_times_beside_floors_and_peers(bundle, monkeypatch):
-    def scripted_peer(peer, layer, token_counts, settings, seconds):
-        assert settings.device == "cuda"
-        timing = {"grouped_mm": Timing(0.5), "eager": Timing(reason="no kernel")}.get(peer)
-        return PeerRun(dict.fromkeys(token_counts, timing or Timing(reason=OUT_OF_TIME)), {})
-
-    monkeypatch.setattr(benchmark, "run_peer", scripted_peer)
-    report = Report(bundle, "abc123", {"benchmark": {"benchmark": Outcome()}})
-    benchmark.run_benchmark(Tools(bundle / "bin", 1, "cuda"), limits(), report)
-    lines = (bundle / "report.md").read_text().replace(" ", "").splitlines()
-    # One token reads 8 experts of 9.4 MB, at 3 TB/s.
-    assert "|Qwen3-30B-A3B,bf16,1token|0.025|0.125|0.500|notrun|failed|4.97x|4.00x|" in lines
-    assert "|Qwen3-30B-A3B,bf16,32768tokens|-|failed|0.500|notrun|failed|-|-|" in lines
-    assert report.verdict == "failed"
-    del report.sections["benchmark"]["Qwen3-30B-A3B, bf16, 32768 tokens"]
-    assert report.verdict == "passed"
-
-
-def test_peer_without_time_has_no_result():
-    run = run_peer("eager", Layer("granite", "bf16"), [1], Settings(1), seconds=0)
-    assert run.timings == {1: Timing(reason=OUT_OF_TIME)}

@@ -1,6 +1,6 @@
 """The layers that are timed, their floors, and the speed that each is meant to reach."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 ELEMENT_BYTES = {"bf16": 2, "f32": 4}
@@ -35,12 +35,22 @@ class Model:
     def expert_parameters(self) -> int:
         return 3 * self.hidden * self.width
 
+    def in_miniature(self) -> "Model":
+        title, top_k = f"{self.title} in miniature", min(self.top_k, 4)
+        return replace(self, title=title, hidden=256, width=128, experts=8, top_k=top_k)
+
 
 MODELS = {
     "qwen3": Model("Qwen3-30B-A3B", "qwen3_moe", 2048, 768, 128, 8),
     "granite": Model("Granite 1B", "granitemoe", 1024, 512, 32, 8),
     "mixtral": Model("Mixtral 8x7B", "mixtral", 4096, 14336, 8, 2),
     "gpt-oss": Model("gpt-oss-20b", "gpt_oss", 2880, 2880, 32, 4, True, Activation(7, 1.702, 1)),
+}
+# Shapes that GPU kernels are compared on, and that are no model's.
+SHAPES = {
+    "narrow": Model("Narrow experts", "qwen3_moe", 1536, 256, 128, 8),
+    "wide": Model("Wide experts", "qwen3_moe", 4096, 2048, 64, 4),
+    "many": Model("512 experts", "qwen3_moe", 2048, 512, 512, 10),
 }
 
 
@@ -50,10 +60,13 @@ class Layer:
 
     name: str
     dtype: str
+    miniature: bool = False
+    """Small enough for the emulator."""
 
     @property
     def model(self) -> Model:
-        return MODELS[self.name]
+        model = (MODELS | SHAPES)[self.name]
+        return model.in_miniature() if self.miniature else model
 
     @property
     def expert_bytes(self) -> int:
@@ -91,14 +104,14 @@ class Ceilings:
     f32_gflops: float
     bf16_gflops: float
     read_gbps: float
+    bf16_method: str = ""
 
     def best_with(self, other: "Ceilings") -> "Ceilings":
-        return Ceilings(
-            self.device,
-            self.bf16_instructions,
-            max(self.f32_gflops, other.f32_gflops),
-            max(self.bf16_gflops, other.bf16_gflops),
-            max(self.read_gbps, other.read_gbps),
+        return replace(
+            self,
+            f32_gflops=max(self.f32_gflops, other.f32_gflops),
+            bf16_gflops=max(self.bf16_gflops, other.bf16_gflops),
+            read_gbps=max(self.read_gbps, other.read_gbps),
         )
 
     def gflops(self, dtype: str) -> float:
@@ -127,16 +140,22 @@ class Case:
     layer: Layer
     tokens: int
 
-    def floor_ms(self, ceilings: Ceilings) -> float:
-        """The time for the experts' arithmetic or for reading their weights, whichever is longer.
-
-        The experts that are read are those expected to get a token under uniform routing.
-        """
+    @property
+    def flop(self) -> int:
+        """Of the experts alone."""
         model = self.layer.model
-        flop = 2 * self.tokens * model.top_k * model.expert_parameters
-        active_experts = model.experts * (1 - (1 - model.top_k / model.experts) ** self.tokens)
-        arithmetic_ns = flop / ceilings.gflops(self.layer.dtype)
-        reading_ns = active_experts * self.layer.expert_bytes / ceilings.read_gbps
+        return 2 * self.tokens * model.top_k * model.expert_parameters
+
+    @property
+    def active_experts(self) -> float:
+        """How many are expected to get a token under uniform routing."""
+        model = self.layer.model
+        return model.experts * (1 - (1 - model.top_k / model.experts) ** self.tokens)
+
+    def floor_ms(self, ceilings: Ceilings) -> float:
+        """The time for the arithmetic or for reading the active experts, whichever is longer."""
+        arithmetic_ns = self.flop / ceilings.gflops(self.layer.dtype)
+        reading_ns = self.active_experts * self.layer.expert_bytes / ceilings.read_gbps
         return max(arithmetic_ns, reading_ns) / 1e6
 
     def target(self, ceilings: Ceilings) -> Target:

@@ -5,7 +5,7 @@ from dataclasses import dataclass, fields
 from pathlib import Path
 
 from bench.cases import Ceilings, Layer, Timing
-from bench.process import CommandFailed, run
+from bench.process import CommandFailed, Finished, run
 
 
 @dataclass(frozen=True)
@@ -18,6 +18,7 @@ class Measurement:
 @dataclass(frozen=True)
 class CompiledLayer:
     layer: Layer
+    source: Path
     path: Path
     compile_seconds: float
 
@@ -33,20 +34,28 @@ class Tools:
         measured = json.loads(run(self.folder / "moe-ceilings", *options).stdout)
         return Ceilings(**{field.name: measured[field.name] for field in fields(Ceilings)})
 
-    def compile(self, layer: Layer, scratch: Path) -> CompiledLayer:
-        source, module = scratch / "layer.mlir", scratch / "layer.so"
+    def import_layer(self, layer: Layer, scratch: Path) -> Path:
+        source = scratch / "layer.mlir"
         (scratch / "config.json").write_text(json.dumps(layer.config()))
         run(self.folder / "moe-import", scratch, "--layer", "0", "-o", source)
+        return source
+
+    def compile(self, layer: Layer, scratch: Path) -> CompiledLayer:
+        source, module = self.import_layer(layer, scratch), scratch / "layer.so"
         compiler = run(self.folder / "moe-compile", source, "--target", self.target, "-o", module)
-        return CompiledLayer(layer, module, compiler.seconds)
+        return CompiledLayer(layer, source, module, compiler.seconds)
+
+    def run_command(self, layer: Path, *options: str | Path) -> list[str | Path]:
+        """For IR or a module, with random values for what `options` do not give."""
+        return [self.folder / "moe-run", layer, "--random", f"--threads={self.threads}", *options]
+
+    def run(self, layer: Path, *options: str | Path) -> Finished:
+        return run(*self.run_command(layer, *options))
 
     def time(self, compiled: CompiledLayer, tokens: int, *options: str) -> Measurement:
         try:
-            finished = run(
-                self.folder / "moe-run",
-                compiled.path,
-                *("--random", "--tokens", str(tokens), "--benchmark", "--json", *options),
-                *("--threads", str(self.threads)),
+            finished = self.run(
+                compiled.path, f"--tokens={tokens}", "--benchmark", "--json", *options
             )
         except CommandFailed as error:
             return Measurement(Timing(reason=str(error)))

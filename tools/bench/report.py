@@ -83,7 +83,7 @@ class Report:
         facts = [
             ceilings.device,
             f"threads: {self.threads}",
-            f"bf16 instructions: {_verdict(ceilings.bf16_instructions)}",
+            f"bf16 instructions: {format_verdict(ceilings.bf16_instructions)}",
             *(f"{name} {version}" for name, version in self.versions.items()),
         ]
         reasons: list[str] = []
@@ -120,7 +120,7 @@ def format_ratio(numerator: float | None, denominator: float | None) -> str:
     return f"{numerator / denominator:.2f}x" if numerator and denominator else ABSENT
 
 
-def _verdict(holds: bool | None) -> str:
+def format_verdict(holds: bool | None) -> str:
     return ABSENT if holds is None else "yes" if holds else "no"
 
 
@@ -151,8 +151,8 @@ def _ratios(result: Result) -> dict[str, str]:
         "Best peer / packed": format_ratio(result.best_peer_ms, packed_ms),
         "In place / packed": format_ratio(result.in_place.timing.median_ms, packed_ms),
         "Target": ", ".join(goal for goal in goals if goal),
-        "Met": _verdict(result.packed_meets_target),
-        "Met in place": _verdict(result.in_place_meets_target),
+        "Met": format_verdict(result.packed_meets_target),
+        "Met in place": format_verdict(result.in_place_meets_target),
     }
 
 

@@ -28,6 +28,7 @@ carry() {
 }
 carry pytest
 carry ml_dtypes --no-deps
+carry liger_kernel --no-deps
 
 trap 'rm -f "$archive.partial"' EXIT
 tar --create --directory "$build" --exclude __pycache__ --owner 0 --group 0 $name |

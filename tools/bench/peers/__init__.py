@@ -14,13 +14,11 @@ from bench.process import failure_reason
 
 PYTORCH_PEERS = ("eager", "grouped_mm", "torch.compile")
 PEERS = (*PYTORCH_PEERS, "onnxruntime", "ggml")
-OUT_OF_TIME = "time ran out"
 
 
 @dataclass(frozen=True)
 class Settings:
     threads: int
-    device: str = "cpu"
     sampling_seconds: float = 1.0
     """How long to go on sampling a case, once it has the fewest samples that will do."""
     limit_seconds: int = 120
@@ -35,14 +33,8 @@ class PeerRun:
     versions: dict[str, str]
 
 
-def run_peer(
-    peer: str,
-    layer: Layer,
-    token_counts: Sequence[int],
-    settings: Settings,
-    seconds: float | None = None,
-) -> PeerRun:
-    """Times and checks `peer`, for `seconds` at most. If it stops early, finished cases count."""
+def run_peer(peer: str, layer: Layer, token_counts: Sequence[int], settings: Settings) -> PeerRun:
+    """Times and checks `peer`. If it stops early, the finished cases count."""
     token_counts = sorted(token_counts)
     request = {
         "peer": peer,
@@ -51,22 +43,16 @@ def run_peer(
         "settings": vars(settings),
     }
     path = filter(None, [str(Path(__file__).parents[2]), os.environ.get("PYTHONPATH")])
-    try:
-        worker = subprocess.run(
-            [sys.executable, "-m", "bench.peers.worker", json.dumps(request)],
-            env=os.environ | _tuning(settings) | {"PYTHONPATH": os.pathsep.join(path)},
-            capture_output=True,
-            timeout=seconds,
-        )
-    except subprocess.TimeoutExpired as expired:
-        records, reason = expired.stdout or b"", OUT_OF_TIME
-    else:
-        records = worker.stdout
-        reason = failure_reason(worker.returncode, worker.stderr.decode(errors="replace"))
-        if worker.returncode == -signal.SIGALRM:
-            reason = f"stopped after {settings.limit_seconds} s"
+    worker = subprocess.run(
+        [sys.executable, "-m", "bench.peers.worker", json.dumps(request)],
+        env=os.environ | _tuning(settings) | {"PYTHONPATH": os.pathsep.join(path)},
+        capture_output=True,
+    )
+    reason = failure_reason(worker.returncode, worker.stderr.decode(errors="replace"))
+    if worker.returncode == -signal.SIGALRM:
+        reason = f"stopped after {settings.limit_seconds} s"
     run = PeerRun(dict.fromkeys(token_counts, Timing(reason=reason)), {})
-    for record in map(json.loads, records.splitlines()):
+    for record in map(json.loads, worker.stdout.splitlines()):
         run.timings[record["tokens"]] = Timing(**record["timing"])
         run.versions.update(record["versions"])
     return run

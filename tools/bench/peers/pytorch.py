@@ -4,13 +4,11 @@ import importlib
 from collections.abc import Callable
 from typing import Any
 
-import numpy as np
 import torch
 import transformers
 
-from bench.cases import TORCH_DTYPES
 from bench.peers import Settings
-from bench.peers.weights import Array, Weights
+from bench.peers.weights import Array, Weights, aligned_empty
 
 BLOCK_CLASSES = {
     "qwen3_moe": "Qwen3MoeSparseMoeBlock",
@@ -20,67 +18,78 @@ BLOCK_CLASSES = {
 }
 
 
-def _parameters(weights: Weights) -> dict[str, Array]:
+def to_tensor(array: Array) -> Any:
+    """Shares the array's memory."""
+    # By way of integers, since torch does not know NumPy's bf16.
+    return torch.from_numpy(array.view(f"i{array.itemsize}")).view(getattr(torch, array.dtype.name))
+
+
+def stack_experts(weights: Weights, of_expert: Callable[[int], Array], device: str) -> Any:
+    """For a GPU, the host never holds them all."""
+    first = to_tensor(of_expert(0))
+    shape = (weights.model.experts, *first.shape)
+    if device == "cpu":
+        stacked = to_tensor(aligned_empty(shape, weights.dtype))
+    else:
+        stacked = torch.empty(shape, dtype=first.dtype, device=device)
+    for expert, matrix in enumerate(stacked):
+        matrix.copy_(to_tensor(of_expert(expert)))
+    return stacked
+
+
+def _parameters(weights: Weights, device: str) -> dict[str, Any]:
     """The block's parameters, in the names and layouts that transformers holds them in."""
-    if weights.model.model_type == "gpt_oss":
-        return {
-            "router.weight": weights.router,
-            "router.bias": weights.router_bias,
-            "experts.gate_up_proj": weights.stack(lambda e: weights.interleaved_gate_up(e).T),
-            "experts.gate_up_proj_bias": weights.stack(weights.interleaved_gate_up_bias),
-            "experts.down_proj": weights.stack(lambda e: weights.down(e).T),
-            "experts.down_proj_bias": weights.down_bias,
+    family = weights.model.model_type
+    if family == "gpt_oss":
+        router = {"router.weight": weights.router, "router.bias": weights.router_bias}
+        experts: dict[str, Callable[[int], Array]] = {
+            "gate_up_proj": lambda e: weights.interleaved_gate_up(e).T,
+            "gate_up_proj_bias": weights.interleaved_gate_up_bias,
+            "down_proj": lambda e: weights.down(e).T,
+            "down_proj_bias": lambda e: weights.down_bias[e],
         }
-    router = "router" if weights.model.model_type == "granitemoe" else "gate"
-    return {
-        f"{router}.weight": weights.router,
-        "experts.gate_up_proj": weights.stack(
-            lambda e: np.concatenate([weights.gate(e), weights.up(e)])
-        ),
-        "experts.down_proj": weights.stack(weights.down),
+    else:
+        router = {"router.weight" if family == "granitemoe" else "gate.weight": weights.router}
+        experts = {"gate_up_proj": weights.gate_up, "down_proj": weights.down}
+    return {name: to_tensor(array).to(device) for name, array in router.items()} | {
+        f"experts.{name}": stack_experts(weights, each, device) for name, each in experts.items()
     }
+
+
+def load_block(weights: Weights, experts_implementation: str, device: str = "cpu") -> Any:
+    config = transformers.AutoConfig.for_model(
+        **weights.layer.config(), experts_implementation=experts_implementation
+    )
+    family = weights.model.model_type
+    modeling = importlib.import_module(f"transformers.models.{family}.modeling_{family}")
+    with torch.device("meta"):
+        block = getattr(modeling, BLOCK_CLASSES[family])(config)
+    block.load_state_dict(_parameters(weights, device), assign=True)
+    return block.eval().requires_grad_(False)
+
+
+def output_rows(result: Any) -> Any:
+    """A block's result on one sequence, as [tokens, hidden]. Some blocks also return scores."""
+    return (result[0] if isinstance(result, tuple) else result)[0]
 
 
 class TransformersPeer:
     def __init__(self, variant: str, weights: Weights, settings: Settings) -> None:
         self.versions = {"torch": torch.__version__, "transformers": transformers.__version__}
-        self._device = torch.device(settings.device)
-        self._dtype = getattr(torch, TORCH_DTYPES[weights.layer.dtype])
         torch.set_num_threads(settings.threads)
-
-        config = transformers.AutoConfig.for_model(
-            **weights.layer.config(),
-            experts_implementation="eager" if variant == "eager" else "grouped_mm",
-        )
-        family = weights.model.model_type
-        modeling = importlib.import_module(f"transformers.models.{family}.modeling_{family}")
-        with torch.device("meta"):
-            block = getattr(modeling, BLOCK_CLASSES[family])(config)
-        state = {name: self._tensor(array) for name, array in _parameters(weights).items()}
-        block.load_state_dict(state, assign=True)
-        block.eval().requires_grad_(False)
-        self._block = block
+        self._block = load_block(weights, "eager" if variant == "eager" else "grouped_mm")
         if variant == "torch.compile":
-            # The compiler's best case: specialised to each token count, and in a CUDA graph.
-            mode = "reduce-overhead" if self._device.type == "cuda" else None
-            self._block = torch.compile(block, dynamic=False, mode=mode)
+            # The compiler's best case: specialised to each token count.
+            self._block = torch.compile(self._block, dynamic=False)
 
     def bind(self, x: Array) -> Callable[[], Any]:
-        batch = self._tensor(x)[None]
+        batch = to_tensor(x)[None]
 
         def call() -> Any:
             with torch.inference_mode():
-                result = self._block(batch)
-            if self._device.type == "cuda":
-                torch.cuda.synchronize(self._device)
-            return result
+                return self._block(batch)
 
         return call
 
     def to_numpy(self, result: Any) -> Array:
-        batch = result[0] if isinstance(result, tuple) else result
-        return batch[0].float().cpu().numpy()
-
-    def _tensor(self, array: Array) -> Any:
-        # By way of bytes, since torch does not know NumPy's bf16.
-        return torch.from_numpy(array.view(np.uint8)).view(self._dtype).to(self._device)
+        return output_rows(result).float().numpy()

@@ -1,4 +1,4 @@
-"""Random weights for the peers, and the plain loop that says what they must compute."""
+"""Random weights and tokens for the peers."""
 
 import math
 from collections.abc import Callable
@@ -11,6 +11,8 @@ from bench.cases import Layer
 
 Array = Any
 NUMPY_DTYPES = {"bf16": ml_dtypes.bfloat16, "f32": np.float32}
+# A prime, so that no two rows of a batch are alike.
+TOKEN_POOL_PERIOD = 1_000_003
 
 
 def aligned_empty(shape: tuple[int, ...], dtype: Any) -> Array:
@@ -53,11 +55,21 @@ class Weights:
         self.router_bias = self.random((model.experts,), 0.02 * spread)
         self.gate_bias, self.up_bias = self.random((2, model.experts, model.width), spread)
         self.down_bias = self.random((model.experts, model.hidden), spread)
+        self._token_pool = self.random((TOKEN_POOL_PERIOD,))
 
     def random(self, shape: tuple[int, ...], deviation: float = 1.0) -> Array:
         values = self._generator.standard_normal(shape, np.float32)
         values *= deviation
         return aligned_copy(values, self.dtype)
+
+    def draw_tokens(self, count: int) -> Array:
+        """New tokens at once, however many: a window on a pool, so not to be written to."""
+        size = count * self.model.hidden
+        if len(self._token_pool) < size + TOKEN_POOL_PERIOD:
+            period = self._token_pool[:TOKEN_POOL_PERIOD]
+            self._token_pool = np.resize(period, size + TOKEN_POOL_PERIOD)
+        start = self._generator.integers(TOKEN_POOL_PERIOD)
+        return self._token_pool[start : start + size].reshape(count, -1)
 
     def gate(self, expert: int) -> Array:
         return self._window(3 * expert, self.model.width, self.model.hidden)
@@ -67,6 +79,9 @@ class Weights:
 
     def down(self, expert: int) -> Array:
         return self._window(3 * expert + 2, self.model.hidden, self.model.width)
+
+    def gate_up(self, expert: int) -> Array:
+        return np.concatenate([self.gate(expert), self.up(expert)])
 
     def interleaved_gate_up(self, expert: int) -> Array:
         return interleave(self.gate(expert), self.up(expert))
@@ -82,30 +97,3 @@ class Weights:
 
     def _window(self, start: int, rows: int, columns: int) -> Array:
         return self._pool[start : start + rows * columns].reshape(rows, columns)
-
-
-def _linear(x: Array, matrix: Array, bias: Array) -> Array:
-    return np.asarray(x, np.float32) @ np.asarray(matrix, np.float32).T + bias.astype(np.float32)
-
-
-def routing_margins(weights: Weights, x: Array) -> Array:
-    """For each token, how far its last chosen logit is above the best one not chosen."""
-    logits = np.sort(_linear(x, weights.router, weights.router_bias))
-    return logits[:, -weights.model.top_k] - logits[:, -weights.model.top_k - 1]
-
-
-def plain_loop(weights: Weights, token: Array) -> Array:
-    """The layer's result for one token, in f32."""
-    activation = weights.model.activation
-    logits = _linear(token, weights.router, weights.router_bias)
-    chosen = np.argsort(logits)[-weights.model.top_k :]
-    scores = np.exp(logits[chosen])
-    result: Array = np.zeros(weights.model.hidden, np.float32)
-    for expert, score in zip(chosen, scores / scores.sum(), strict=True):
-        gate = _linear(token, weights.gate(expert), weights.gate_bias[expert])
-        up = _linear(token, weights.up(expert), weights.up_bias[expert])
-        gate = np.minimum(gate, activation.limit)
-        up = np.clip(up, -activation.limit, activation.limit)
-        hidden = gate / (1 + np.exp(-activation.alpha * gate)) * (up + activation.offset)
-        result += score * _linear(hidden, weights.down(expert), weights.down_bias[expert])
-    return result

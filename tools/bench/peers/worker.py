@@ -8,18 +8,13 @@ import sys
 import time
 from typing import Any
 
-import numpy as np
-
 from bench.cases import Layer, Timing
 from bench.peers import PYTORCH_PEERS, Settings
+from bench.peers.check import find_fault
 from bench.peers.interface import Peer, Unsupported
-from bench.peers.weights import Weights, aligned_copy, plain_loop, routing_margins
+from bench.peers.weights import Array, Weights
 
 FEWEST_SAMPLES = 3
-CHECKED_TOKENS = 2
-CANDIDATE_TOKENS = 32
-# On the relative error's norm. In bf16 the peers round every intermediate, logits included.
-TOLERANCES = {"bf16": 3e-2, "f32": 1e-4}
 
 
 def load_peer(name: str, weights: Weights, settings: Settings) -> Peer:
@@ -28,8 +23,6 @@ def load_peer(name: str, weights: Weights, settings: Settings) -> Peer:
         from bench.peers.pytorch import TransformersPeer
 
         return TransformersPeer(name, weights, settings)
-    if settings.device != "cpu":
-        raise Unsupported("built for the CPU only")
     if name == "onnxruntime":
         from bench.peers.onnx_runtime import OnnxRuntimePeer
 
@@ -55,24 +48,17 @@ def median_ms(peer: Peer, weights: Weights, tokens: int, seconds: float) -> floa
     return 1e3 * statistics.median(sample(FEWEST_SAMPLES, seconds))
 
 
-def largest_error(peer: Peer, weights: Weights, tokens: int) -> float:
-    """Compares with the plain loop, on the tokens whose routing is furthest from a tie."""
-    candidates = weights.random((max(tokens, CANDIDATE_TOKENS), weights.model.hidden))
-    x = candidates[np.argsort(routing_margins(weights, candidates))[-tokens:]]
-    result = peer.to_numpy(peer.bind(aligned_copy(x, x.dtype))())
-    errors = []
-    for token in range(tokens)[-CHECKED_TOKENS:]:
-        expected = plain_loop(weights, x[token])
-        errors.append(np.linalg.norm(result[token] - expected) / np.linalg.norm(expected))
-    return float(np.max(errors))
-
-
 def measure(peer: Peer, weights: Weights, tokens: int, seconds: float) -> Timing:
     """Times the peer, provided that it computes the layer."""
-    error = largest_error(peer, weights, tokens)  # This first call may also compile.
-    if error <= TOLERANCES[weights.layer.dtype]:
-        return Timing(median_ms(peer, weights, tokens, seconds))
-    return Timing(reason=f"wrong result, with a relative error of {error:.2g}")
+
+    def run(probes: Array, rows: list[int]) -> Array:
+        x = weights.random((tokens, weights.model.hidden))
+        x[rows] = probes
+        return peer.to_numpy(peer.bind(x)())[rows]
+
+    if fault := find_fault(weights, tokens, run):  # This first call may also compile.
+        return Timing(reason=fault)
+    return Timing(median_ms(peer, weights, tokens, seconds))
 
 
 def main(request: dict[str, Any]) -> None:

@@ -1,98 +1,91 @@
-"""The section `benchmark`: real layers beside their floors and PyTorch, one process at a time."""
+"""Checks our layers at their full size, several at once, and then times them one at a time."""
 
 import functools
+import json
 import tempfile
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import replace
 from pathlib import Path
 
-from bench.cases import Case, Ceilings, Layer, Timing
-from bench.ours import Tools
-from bench.peers import OUT_OF_TIME, Settings, run_peer
-from bench.report import format_title
+import numpy as np
+from bench.peers.check import TOLERANCES, row_errors
+from bench.peers.weights import Array, Weights
+from safetensors.numpy import load_file, save_file
 
-from gpu_bundle.hardware import measure_ceilings
-from gpu_bundle.jobs import Limits, run_job, run_jobs
-from gpu_bundle.report import Outcome, Report, Status, passed
+from gpu_bundle.cases import CHECK, OURS, GpuCase, graphed
+from gpu_bundle.jobs import run_job, run_jobs, shorter_timeout
+from gpu_bundle.outcome import Outcome, Status, failed, passed
+from gpu_bundle.session import Session
 
-# Layers and peers are in order of interest, since the deadline cuts off the last.
-TOKEN_COUNTS = {
-    Layer("qwen3", "bf16"): (1, 16, 512, 8192, 32768),
-    Layer("gpt-oss", "bf16"): (1, 8192),
-    Layer("mixtral", "bf16"): (1, 8192),
-    Layer("granite", "bf16"): (1, 8192),
-}
-PEERS = ("grouped_mm", "torch.compile", "eager")
-EMULATED_TOKEN_COUNTS = {Layer("granite", "bf16"): (1,)}
-# The reference is a plain loop on one core, so only small cases can afford it.
-MOST_CHECKED_PRODUCTS = 10**9
-PEER_SAMPLING_SECONDS = 0.5
-# Lets a peer's job hand over its finished cases before it is stopped itself.
-HANDOVER_SECONDS = 1
+COMPARED_TOKENS = 256
+# Another target's router sums in another order, so at a near-tie it may choose another expert.
+TOKENS_PER_TIE = 64
 
 
-def _outcome(timing: Timing) -> Outcome:
-    if timing.reason is None:
-        return passed(median_ms=timing.median_ms)
-    return Outcome(Status.NOT_RUN if timing.reason == OUT_OF_TIME else Status.FAILED, timing.reason)
+def case_folder(session: Session, case: GpuCase) -> Path:
+    folder = session.scratch / f"{case.layer.name}-{case.tokens}"
+    folder.mkdir(exist_ok=True)
+    return folder
 
 
-def _time_ours(tools: Tools, case: Case, ceilings: Ceilings | None, emulated: bool) -> Outcome:
-    model = case.layer.model
-    checked = case.tokens * model.top_k * model.expert_parameters <= MOST_CHECKED_PRODUCTS
-    options = ["--check"] * checked + ["--repeat=1"] * emulated
-    compiled = tools.compile(case.layer, Path(tempfile.gettempdir()))
-    outcome = _outcome(tools.time(compiled, case.tokens, *options).timing)
-    if outcome.status is not Status.PASSED:
-        return outcome
-    if emulated:
-        return passed("it ran on the emulator, so it has no time and no peers", checked=checked)
-    floor_ms = case.floor_ms(ceilings) if ceilings else None
-    return passed(**outcome.data, floor_ms=floor_ms, checked=checked)
+def _check(session: Session, case: GpuCase) -> Outcome:
+    """Compiles the layer into its folder, and compares some of its rows with the CPU's.
+
+    The reference would take hours at these sizes. The CPU's kernels are tested against it, and
+    moe-run draws the same weights for every target.
+    """
+
+    def run(layer: Path, x: Array) -> Array:
+        inputs, output = (Path(tempfile.gettempdir(), f"{name}.safetensors") for name in "xy")
+        save_file({"x": x}, inputs)
+        session.tools.run(layer, "--inputs", inputs, "--output", output)
+        return load_file(output)["y"]
+
+    compiled = session.tools.compile(case.layer, case_folder(session, case))
+    x = Weights(case.layer).draw_tokens(case.tokens)
+    with shorter_timeout(session.limits.timeout):
+        y = run(compiled.path, x)
+    if broken := np.count_nonzero(~np.isfinite(y).all(axis=1)):
+        return failed(f"{broken} of {case.tokens} rows are not finite")
+    rows = np.linspace(0, case.tokens - 1, min(case.tokens, COMPARED_TOKENS), dtype=int)
+    errors = row_errors(y[rows], run(compiled.source, x[rows]))
+    wrong = rows[~(errors <= TOLERANCES[case.layer.dtype])]
+    detail = f"{len(wrong)} of {len(rows)} rows differ from the CPU's, from {wrong[:8].tolist()} on"
+    if len(wrong) > len(rows) // TOKENS_PER_TIE:
+        return failed(f"{detail}, with relative errors up to {errors.max():.2g}")
+    return passed(detail if len(wrong) else "")
 
 
-def _time_peer(
-    peer: str, layer: Layer, token_counts: Sequence[int], settings: Settings, limits: Limits
-) -> Outcome:
-    seconds = min(limits.timeout, limits.seconds_left) - HANDOVER_SECONDS
-    return passed(run=run_peer(peer, layer, token_counts, settings, max(seconds, 0)))
+def _check_cases(session: Session, section: str, cases: Sequence[GpuCase]) -> list[GpuCase]:
+    """Gives the cases that are fit to time. A kernel that hangs costs one timeout for them all."""
+    report, limits = (
+        session.report,
+        replace(session.patient_limits, processes=session.layers_at_once),
+    )
+    jobs = {case.step(CHECK): functools.partial(_check, session, case) for case in cases}
+    run_jobs(jobs, limits, functools.partial(report.record, section))
+    return [case for case in cases if report.find(case, CHECK).status is Status.PASSED]
 
 
-def _run_peers(tools: Tools, limits: Limits, report: Report) -> None:
-    settings = Settings(tools.threads, tools.target, PEER_SAMPLING_SECONDS)
-    headline, *others = TOKEN_COUNTS
-    order = [(peer, headline) for peer in PEERS] + [(p, layer) for p in PEERS for layer in others]
-    for peer, layer in order:
-        token_counts = TOKEN_COUNTS[layer]
-        job = functools.partial(_time_peer, peer, layer, token_counts, settings, limits)
-        outcome = run_job(job, limits)
-        run = outcome.data.get("run")
-        for tokens in token_counts:
-            title = format_title(Case(layer, tokens))
-            report.peers[peer][title] = _outcome(run.timings[tokens]) if run else outcome
-        report.versions.update(run.versions if run else {})
-        report.write()
+def time_both_ways(
+    session: Session, section: str, step: str, cases: Sequence[GpuCase], file: str, *options: str
+) -> None:
+    """Times the file in each case's folder, called directly and then as a graph."""
+
+    def benchmark(case: GpuCase, way: Sequence[str]) -> Outcome:
+        timing = [f"--tokens={case.tokens}", "--benchmark", "--json", *session.repeat_options]
+        finished = session.tools.run(case_folder(session, case) / file, *timing, *options, *way)
+        result = json.loads(finished.stdout)
+        return passed(**{key: result[key] for key in ("median_ms", "runs", "target", "kernels")})
+
+    def as_job(*way: str) -> Callable[[GpuCase], Outcome]:
+        return lambda case: run_job(functools.partial(benchmark, case, way), session.limits)
+
+    session.for_each(section, step, cases, as_job())
+    session.for_each(section, graphed(step), cases, as_job("--graph"))
 
 
-def run_benchmark(tools: Tools, limits: Limits, report: Report) -> None:
-    limits = replace(limits, processes=1)
-    emulated = report.emulated
-    cases = {
-        format_title(case := Case(layer, tokens)): case
-        for layer, token_counts in (EMULATED_TOKEN_COUNTS if emulated else TOKEN_COUNTS).items()
-        for tokens in token_counts
-    }
-    if not emulated:
-        report.peers = {peer: {title: Outcome() for title in cases} for peer in PEERS}
-    report.plan("benchmark", cases)
-
-    # Measured afresh, since a GPU's clocks depend on what it has just done.
-    measured = run_job(functools.partial(measure_ceilings, tools, emulated), limits).data
-    ceilings = Ceilings(**measured) if measured else None
-    jobs = {
-        title: functools.partial(_time_ours, tools, case, ceilings, emulated)
-        for title, case in cases.items()
-    }
-    run_jobs(jobs, limits, functools.partial(report.record, "benchmark"))
-    if not emulated:
-        _run_peers(tools, limits, report)
+def run_benchmark(session: Session, section: str, cases: Sequence[GpuCase]) -> None:
+    steps = (CHECK, OURS, graphed(OURS))
+    session.report.plan(section, [case.step(step) for step in steps for case in cases])
+    time_both_ways(session, section, OURS, _check_cases(session, section, cases), "layer.so")

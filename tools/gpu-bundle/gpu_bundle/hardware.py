@@ -7,7 +7,7 @@ from typing import Any
 from bench.ours import Tools
 from bench.process import CommandFailed, run
 
-from gpu_bundle.report import Outcome, passed
+from gpu_bundle.outcome import Outcome, passed
 
 MULTIPROCESSORS, CAPABILITY_MAJOR, CAPABILITY_MINOR = 16, 75, 76
 
@@ -56,7 +56,4 @@ def _driver_release() -> str:
 
 
 def measure_ceilings(tools: Tools, emulated: bool) -> Outcome:
-    if emulated:
-        tools.ceilings("--smoke-test")
-        return passed("the kernels ran on the emulator, which has no rates")
-    return passed(**asdict(tools.ceilings()))
+    return passed(**asdict(tools.ceilings(*["--smoke-test"] * emulated)))

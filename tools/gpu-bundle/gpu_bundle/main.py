@@ -1,31 +1,34 @@
-"""The bundle's command line, and the order and time of its sections."""
+"""The bundle's command line, and the start and end of a run."""
 
 import argparse
-import functools
+import importlib.metadata
 import importlib.util
 import os
 import signal
 import sys
+import tempfile
 import time
 from collections.abc import Sequence
-from dataclasses import replace
 from pathlib import Path
 
 from bench.options import positive
 from bench.ours import Tools
 from bench.process import CommandFailed
 
-from gpu_bundle.benchmark import run_benchmark
-from gpu_bundle.hardware import describe_device, measure_ceilings
+from gpu_bundle.cases import MODEL_CASES, PEERS, TARGET_CASES, select
+from gpu_bundle.hardware import describe_device
 from gpu_bundle.jobs import Limits, run_job
-from gpu_bundle.report import SECTIONS, Outcome, Report, Status
+from gpu_bundle.outcome import Outcome, Status
+from gpu_bundle.report import SECTIONS, Report
+from gpu_bundle.session import Session
 
 # Leaves a margin within 8 minutes for stopping jobs and writing the report.
 SECONDS = 465
-TESTS_SHARE = 0.6
 # Each holds a CUDA context of about 0.5 GB, and they take turns on the GPU.
 MOST_PROCESSES = 16
 CORES = len(os.sched_getaffinity(0))
+DEFAULT_SECTIONS = [section for section in SECTIONS if section != "tune"]
+PEER_PACKAGES = ("torch", "transformers", "triton", "liger_kernel")
 
 
 def _parse_options(arguments: Sequence[str]) -> argparse.Namespace:
@@ -35,16 +38,25 @@ def _parse_options(arguments: Sequence[str]) -> argparse.Namespace:
         formatter_class=argparse.ArgumentDefaultsHelpFormatter,
     )
     add = parser.add_argument
-    add("sections", nargs="*", default=SECTIONS, metavar="SECTION", help="the sections to run")
+    add("sections", nargs="*", default=DEFAULT_SECTIONS, metavar="SECTION", help="those, or tune")
     add("--output", type=Path, default="report", metavar="DIR", help="the report's folder")
     add("--match", action="append", metavar="TEXT", help="run the tests with TEXT in their name")
+    add("--case", action="append", metavar="TEXT", help="time the cases with TEXT in their title")
+    add("--peers", nargs="*", choices=list(PEERS), default=list(PEERS), help="the peers to time")
+    add("--target", default="cuda", help="what the timed layers are compiled for")
     add("--jobs", type=positive, default=min(CORES, MOST_PROCESSES), help="tests to run at once")
-    add("--timeout", type=positive, default=120, metavar="SECONDS", help="for one process")
+    add("--timeout", type=positive, default=60, metavar="SECONDS", help="for one process")
     add("--deadline", type=positive, default=SECONDS, metavar="SECONDS", help="for the whole run")
     options = parser.parse_intermixed_args(arguments)
     for section in options.sections:
         if section not in SECTIONS:
             parser.error(f"unknown section '{section}'; the sections are {', '.join(SECTIONS)}")
+    for text in options.case or []:
+        if not select(TARGET_CASES + MODEL_CASES, [text], miniature=False):
+            titles = "\n".join(case.title for case in TARGET_CASES + MODEL_CASES)
+            parser.error(f"no case has '{text}' in its title; the cases are\n{titles}")
+    if not options.target.startswith("cuda"):
+        parser.error(f"--target must be cuda or cuda:sm_NN, not '{options.target}'")
     return options
 
 
@@ -57,7 +69,22 @@ def _add_missing_packages(root: Path) -> None:
             os.environ["PYTHONPATH"] = os.pathsep.join(path)
 
 
-def _run_sections(root: Path, options: argparse.Namespace, report: Report) -> None:
+def _set_environment(cache: Path) -> None:
+    # The cores are shared among processes instead, and idle threads spin.
+    os.environ.update(OMP_NUM_THREADS="1", OPENBLAS_NUM_THREADS="1")
+    # Their defaults follow TMPDIR, which each job has to itself.
+    os.environ["TORCHINDUCTOR_CACHE_DIR"] = str(cache / "inductor")
+    os.environ["TRITON_CACHE_DIR"] = str(cache / "triton")
+    # Most runs then skip compiling PTX, even if the home folder is read-only.
+    os.environ["CUDA_CACHE_PATH"] = str(cache / "driver")
+    # Without bytecode, every process would spend most of its time importing PyTorch.
+    torch = importlib.util.find_spec("torch")
+    if torch and torch.cached and not Path(torch.cached).exists():
+        os.environ.pop("PYTHONDONTWRITEBYTECODE", None)
+        os.environ["PYTHONPYCACHEPREFIX"] = sys.pycache_prefix = str(cache / "python")
+
+
+def _run(root: Path, options: argparse.Namespace, report: Report) -> None:
     limits = Limits(time.monotonic() + options.deadline, options.timeout, options.jobs)
     device = run_job(describe_device, limits)
     if device.status is not Status.PASSED:
@@ -65,20 +92,16 @@ def _run_sections(root: Path, options: argparse.Namespace, report: Report) -> No
         return
     report.device = device.data
     _add_missing_packages(root)
-    tools = Tools(root / "bin", CORES, "cuda")
+    _set_environment(root / "cache")
+    for name in PEER_PACKAGES:
+        found = next(iter(importlib.metadata.distributions(name=name)), None)
+        report.versions[name] = found.version if found else "missing"
 
-    if "hardware" in report.sections:
-        report.plan("hardware", ["ceilings"])
-        job = functools.partial(measure_ceilings, tools, report.emulated)
-        report.record("hardware", "ceilings", run_job(job, limits))
-    if "tests" in report.sections:
-        from gpu_bundle.tests import run_tests  # It needs pytest, which may just have been added.
+    from gpu_bundle.sections import run_sections  # It needs what may just have been added.
 
-        spared = (1 - TESTS_SHARE) * options.deadline if "benchmark" in report.sections else 0
-        test_limits = replace(limits, deadline=limits.deadline - spared)
-        run_tests(root, options.match or [""], test_limits, report)
-    if "benchmark" in report.sections:
-        run_benchmark(tools, limits, report)
+    with tempfile.TemporaryDirectory(prefix="moe-") as scratch:
+        tools = Tools(root / "bin", CORES, options.target)
+        run_sections(Session(tools, limits, report, Path(scratch)), root, options)
 
 
 def main(root: Path, arguments: Sequence[str]) -> str | None:
@@ -91,10 +114,10 @@ def main(root: Path, arguments: Sequence[str]) -> str | None:
         report.folder.mkdir(parents=True, exist_ok=True)
         report.write()
         try:
-            _run_sections(root, options, report)
+            _run(root, options, report)
         except KeyboardInterrupt:
             report.error = "the run was interrupted"
-        except CommandFailed as error:
+        except (CommandFailed, ImportError) as error:
             report.error = str(error)
         report.write()
     except OSError as error:

@@ -3,42 +3,36 @@
 import json
 import sys
 import textwrap
-from collections import Counter
+from collections import ChainMap, Counter
 from collections.abc import Iterable
-from dataclasses import asdict, dataclass, field
-from enum import Enum
+from dataclasses import asdict, dataclass, field, fields
 from pathlib import Path
 from typing import Any
 
-from bench.report import ABSENT, format_ratio, format_table, write_whole
+from bench.cases import Ceilings
+from bench.report import ABSENT, format_table, write_whole
 
-JSON_VERSION = 1
-SECTIONS = ("hardware", "tests", "benchmark")
-EMULATED_NOTICE = "**The device was emulated. Nothing here ran on a GPU, and there are no times.**"
-TIMING_METHOD = (
-    "Median times of the whole layer in ms, router included, on new random tokens each run. Ours "
-    "are between two CUDA events, and the peers' on the host's clock, up to a synchronisation. "
-    "The floor's bf16 rate is that of mma.sync, which wgmma exceeds on Hopper."
+from gpu_bundle.cases import GpuCase
+from gpu_bundle.outcome import Outcome, Status
+from gpu_bundle.results import Result
+from gpu_bundle.tables import format_kernels, format_speeds
+
+JSON_VERSION = 2
+SECTIONS = ("hardware", "benchmark", "tests", "peers", "models", "tune")
+CEILINGS, DENSE_MATMUL = "ceilings", "dense matmul"
+EMULATED_NOTICE = (
+    "**The device was emulated. Nothing here ran on a GPU, and there are no times.** "
+    "The layers were miniatures, and the peers ran on the CPU."
 )
+MOST_FAILURES_IN_SUMMARY = 12
 
 
-class Status(str, Enum):
-    PASSED = "passed"
-    FAILED = "failed"
-    SKIPPED = "skipped"
-    NOT_RUN = "not run"
-
-
-@dataclass
-class Outcome:
-    status: Status = Status.NOT_RUN
-    detail: str = "not reached"
-    data: dict[str, Any] = field(default_factory=dict)
-    seconds: float | None = None
-
-
-def passed(detail: str = "", **data: Any) -> Outcome:
-    return Outcome(Status.PASSED, detail, data)
+def _without_speeds(data: dict[str, Any]) -> dict[str, Any]:
+    """Keeps what an emulated run may report: names, and no number."""
+    names = {key: value for key, value in data.items() if isinstance(value, str)}
+    if kernels := data.get("kernels"):
+        return names | {"kernels": [{"name": kernel["name"]} for kernel in kernels]}
+    return names
 
 
 @dataclass
@@ -47,10 +41,9 @@ class Report:
     revision: str
     sections: dict[str, dict[str, Outcome]]
     """The chosen sections' checks by name. Until it lists them, a section has one placeholder."""
+    cases: list[GpuCase] = field(default_factory=list)
     device: dict[str, Any] = field(default_factory=dict)
     error: str | None = None
-    peers: dict[str, dict[str, Outcome]] = field(default_factory=dict)
-    """By peer, then by benchmark case. They have no say in the verdict."""
     versions: dict[str, str] = field(default_factory=dict)
 
     @property
@@ -59,20 +52,34 @@ class Report:
 
     @property
     def verdict(self) -> str:
-        statuses = {check.status for checks in self.sections.values() for check in checks.values()}
+        """PyTorch's work has no say in it, and the other models need not be reached."""
+        statuses = {
+            outcome.status
+            for section, outcomes in self.sections.items()
+            for name, outcome in outcomes.items()
+            if section != "peers" and name != DENSE_MATMUL
+            if section != "models" or outcome.status is Status.FAILED
+        }
         if self.error or Status.FAILED in statuses:
             return "failed"
         return "incomplete" if Status.NOT_RUN in statuses else "passed"
 
     def plan(self, section: str, names: Iterable[str]) -> None:
-        self.sections[section] = {name: Outcome() for name in names}
+        outcomes = self.sections.setdefault(section, {})
+        outcomes.pop(section, None)
+        outcomes.update({name: Outcome() for name in names})
         self.write()
 
     def record(self, section: str, name: str, outcome: Outcome) -> None:
+        if self.emulated:
+            outcome.data = _without_speeds(outcome.data)
         self.sections[section][name] = outcome
         if outcome.status is not Status.NOT_RUN:
             print(f"{outcome.status.value}: {name}", file=sys.stderr, flush=True)
             self.write()
+
+    def find(self, case: GpuCase, step: str) -> Outcome:
+        return ChainMap(*self.sections.values()).get(case.step(step), Outcome())
 
     def write(self) -> None:
         write_whole(self.folder / "report.json", self.json())
@@ -81,28 +88,48 @@ class Report:
     def json(self) -> str:
         report = {"version": JSON_VERSION, "verdict": self.verdict, "emulated": self.emulated}
         contents = {name: value for name, value in vars(self).items() if name != "folder"}
+        contents["cases"] = (
+            {} if self.emulated else {r.case.title: r.json() for r in self._results()}
+        )
         return json.dumps(report | contents, indent=1, default=asdict) + "\n"
 
     def summary(self) -> str:
-        """The report without its lists of checks."""
-        hardware = self.device | self.sections.get("hardware", {}).get("ceilings", Outcome()).data
-        facts = {"revision": self.revision} | hardware | self.versions
+        """The report without its kernels and notes."""
+        facts = {"revision": self.revision} | self.device | self._rates() | self.versions
+        failures = [
+            f"- failed: `{name}`"
+            for outcomes in self.sections.values()
+            for name, outcome in outcomes.items()
+            if outcome.status is Status.FAILED
+        ]
         parts = [
             f"# GPU report: {self.verdict}",
             EMULATED_NOTICE if self.emulated else "",
             f"Error: {self.error}" if self.error else "",
             "\n".join(f"- {name}: {value}" for name, value in facts.items()),
             format_table([self._counts(section) for section in SECTIONS]),
-            self._times(),
+            "\n".join(failures[:MOST_FAILURES_IN_SUMMARY]),
+            format_speeds(self._results()),
         ]
         return "\n\n".join(filter(None, parts)) + "\n"
 
     def markdown(self) -> str:
-        parts = [self.summary()]
-        for title, outcomes in (self.sections | self.peers).items():
+        parts = [self.summary(), "" if self.emulated else format_kernels(self._results())]
+        for section, outcomes in self.sections.items():
             if notes := [_note(*item) for item in outcomes.items() if item[1].detail]:
-                parts.append(f"## Notes on {title}\n\n" + "\n".join(notes) + "\n")
-        return "\n".join(parts)
+                parts.append(f"## Notes on {section}\n\n" + "\n".join(notes) + "\n")
+        return "\n".join(filter(None, parts))
+
+    def _rates(self) -> dict[str, Any]:
+        return dict(ChainMap(*(each.data for each in self.sections.get("hardware", {}).values())))
+
+    def _results(self) -> list[Result]:
+        rates, ceilings = self._rates(), None
+        if "read_gbps" in rates:
+            rates["bf16_gflops"] = max(rates["bf16_gflops"], rates.get("dense_sustained_gflops", 0))
+            ceilings = Ceilings(**{each.name: rates[each.name] for each in fields(Ceilings)})
+        outcomes = ChainMap(*self.sections.values())
+        return [Result(case, ceilings, outcomes) for case in self.cases]
 
     def _counts(self, section: str) -> dict[str, str]:
         if section not in self.sections:
@@ -110,32 +137,6 @@ class Report:
             return {"Section": f"{section} (not chosen)"} | row
         counts = Counter(outcome.status for outcome in self.sections[section].values())
         return {"Section": section} | {status.value: str(counts[status]) for status in Status}
-
-    def _times(self) -> str:
-        cases = self.sections.get("benchmark", {})
-        if not any("median_ms" in outcome.data for outcome in cases.values()):
-            return ""
-        rows = []
-        for case, ours in cases.items():
-            peers = {peer: outcomes[case] for peer, outcomes in self.peers.items()}
-            peer_times = [peer.data["median_ms"] for peer in peers.values() if peer.data]
-            ours_ms, floor_ms = ours.data.get("median_ms"), ours.data.get("floor_ms")
-            rows.append(
-                {"Case": case, "Floor": _milliseconds(floor_ms, ABSENT)}
-                | {
-                    name: _milliseconds(outcome.data.get("median_ms"), outcome.status.value)
-                    for name, outcome in ({"Ours": ours} | peers).items()
-                }
-                | {
-                    "Ours / floor": format_ratio(ours_ms, floor_ms),
-                    "Best peer / ours": format_ratio(min(peer_times, default=None), ours_ms),
-                }
-            )
-        return f"{TIMING_METHOD}\n\n{format_table(rows)}"
-
-
-def _milliseconds(value: float | None, otherwise: str) -> str:
-    return otherwise if value is None else f"{value:.3f}"
 
 
 def _note(name: str, outcome: Outcome) -> str:

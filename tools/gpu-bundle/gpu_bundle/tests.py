@@ -5,36 +5,31 @@ import functools
 import io
 import itertools
 import os
+import re
 import signal
 import subprocess
 import sys
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
 import pytest
-from bench.peers import OUT_OF_TIME
 from bench.process import run
 
-from gpu_bundle.jobs import Job, Limits, run_jobs
-from gpu_bundle.report import Outcome, Report, Status, passed
+from gpu_bundle.jobs import TIMED_OUT, Job, Limits, run_jobs
+from gpu_bundle.outcome import OUT_OF_TIME, Outcome, Status, failed, passed
+from gpu_bundle.report import Report
 
-DETAIL_CHARACTERS = 4000
+# A function's other cases are dropped after this many time out, lest they fill every process.
+MOST_HANGS = 2
 ENVIRONMENT = {
     "MOE_REAL_GPU": "1",
     "HF_HUB_DISABLE_PROGRESS_BARS": "1",
     "PYTEST_DISABLE_PLUGIN_AUTOLOAD": "1",
     # Lets an import ask whether there is a GPU without starting CUDA before the forks.
     "PYTORCH_NVML_BASED_CUDA_CHECK": "1",
-    # The cores are shared among processes instead.
-    "OMP_NUM_THREADS": "1",
-    "OPENBLAS_NUM_THREADS": "1",
 }
-
-
-def _failed(output: str) -> Outcome:
-    return Outcome(Status.FAILED, output[-DETAIL_CHARACTERS:])
 
 
 def _run_runtime_test(root: Path, name: str, emulated: bool) -> Outcome:
@@ -43,7 +38,7 @@ def _run_runtime_test(root: Path, name: str, emulated: bool) -> Outcome:
     command = [str(root / "bin" / "moe-runtime-tests"), f"--gtest_filter={name}"]
     test = subprocess.run(command, cwd=root / "lib", capture_output=True, text=True)
     if test.returncode or "[  PASSED  ] 1 test" not in test.stdout:
-        return _failed(f"{test.stdout}{test.stderr}exit status {test.returncode}")
+        return failed(f"{test.stdout}{test.stderr}exit status {test.returncode}")
     return passed()
 
 
@@ -57,12 +52,27 @@ def _list_runtime_tests(root: Path, emulated: bool) -> dict[str, Job]:
     return {name: functools.partial(_run_runtime_test, root, name, emulated) for name in names}
 
 
+def _target(item: Any) -> str:
+    return str(item.callspec.params.get("target")) if hasattr(item, "callspec") else ""
+
+
+def _can_run(target: str, compute_capability: str) -> bool:
+    """Code for `sm_90` also runs on later GPUs, but code for `sm_90a` does not."""
+    present = int(compute_capability.replace(".", ""))
+    if arch := re.fullmatch(r"cuda:sm_(\d+)(a?)", target):
+        return present == int(arch[1]) if arch[2] else present >= int(arch[1])
+    return True
+
+
+def _function(name: str) -> str:
+    return name.partition("[")[0]
+
+
 def _gpu_items(items: Sequence[Any]) -> list[Any]:
     """The test functions take turns, so that a run that is cut short has tried each of them."""
     by_function = defaultdict(list)
     for item in items:
-        parameters = item.callspec.params if hasattr(item, "callspec") else {}
-        if str(parameters.get("target")).startswith("cuda"):
+        if _target(item).startswith("cuda"):
             by_function[item.function].append(item)
     return [item for turn in itertools.zip_longest(*by_function.values()) for item in turn if item]
 
@@ -76,11 +86,12 @@ class _Plugin:
         self._jobs, self._patterns, self._limits, self._report = jobs, patterns, limits, report
         self._uncollected: dict[str, Outcome] = {}
         self._phases: list[Any] = []
+        self._hangs: Counter[str] = Counter()
         self.finished = False
 
     def pytest_collectreport(self, report: Any) -> None:
         if report.failed:
-            self._uncollected[report.nodeid] = _failed(report.longreprtext)
+            self._uncollected[report.nodeid] = failed(report.longreprtext)
         elif report.skipped:
             self._uncollected[report.nodeid] = Outcome(Status.SKIPPED, report.longrepr[2])
 
@@ -96,17 +107,24 @@ class _Plugin:
             for name, job in self._jobs.items()
             if any(pattern in name for pattern in self._patterns)
         }
-        record = functools.partial(self._report.record, "tests")
         self._report.plan("tests", [*self._uncollected, *jobs] or ["selection"])
         for name, outcome in self._uncollected.items():
-            record(name, outcome)
+            self._record(name, outcome)
         if not jobs:
-            record("selection", _failed("no GPU test was selected"))
-        run_jobs(jobs, self._limits, record)
+            self._record("selection", failed("no GPU test was selected"))
+        run_jobs(jobs, self._limits, self._record)
         self.finished = True
         return True
 
+    def _record(self, name: str, outcome: Outcome) -> None:
+        self._hangs[_function(name)] += outcome.detail.startswith(TIMED_OUT)
+        self._report.record("tests", name, outcome)
+
     def _run(self, item: Any) -> Outcome:
+        if not _can_run(_target(item), self._report.device["compute_capability"]):
+            return Outcome(Status.SKIPPED, f"this GPU cannot run {_target(item)}")
+        if self._hangs[_function(item.nodeid)] >= MOST_HANGS:
+            return Outcome(Status.NOT_RUN, "other cases of this test timed out")
         programs = set()
 
         def note_programs(event: str, arguments: tuple[Any, ...]) -> None:
@@ -117,7 +135,7 @@ class _Plugin:
         item.ihook.pytest_runtest_protocol(item=item, nextitem=None)
         for phase in self._phases:
             if phase.failed:
-                return _failed(phase.longreprtext)
+                return failed(phase.longreprtext)
             if phase.skipped:
                 expected_to_fail = hasattr(phase, "wasxfail")
                 reason = "expected to fail" if expected_to_fail else phase.longrepr[2]
@@ -145,4 +163,4 @@ def run_tests(root: Path, patterns: Sequence[str], limits: Limits, report: Repor
     elif status == pytest.ExitCode.INTERRUPTED:
         raise KeyboardInterrupt
     else:
-        report.record("tests", "tests", _failed(f"{log.getvalue()}pytest ended with {status!r}"))
+        report.record("tests", "tests", failed(f"{log.getvalue()}pytest ended with {status!r}"))

@@ -1,0 +1,74 @@
+"""Judges a case by the outcomes of its steps."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Any
+
+from bench.cases import Ceilings
+
+from gpu_bundle.cases import OURS, PEERS, TUNED, TUNING, GpuCase, graphed
+from gpu_bundle.outcome import Outcome
+
+
+@dataclass(frozen=True)
+class Result:
+    """Whatever needs a time that is missing is None."""
+
+    case: GpuCase
+    ceilings: Ceilings | None
+    outcomes: Mapping[str, Outcome]
+
+    def outcome(self, step: str) -> Outcome | None:
+        return self.outcomes.get(self.case.step(step))
+
+    def get(self, step: str, key: str) -> Any:
+        outcome = self.outcome(step)
+        return outcome and outcome.data.get(key)
+
+    def best_ms(self, *steps: str) -> float | None:
+        """The shortest of their times, called directly or as a graph."""
+        times = (self.get(way, "median_ms") for step in steps for way in (step, graphed(step)))
+        return min(filter(None, times), default=None)
+
+    @property
+    def floor_ms(self) -> float | None:
+        return self.case.floor_ms(self.ceilings) if self.ceilings else None
+
+    @property
+    def best_peer_ms(self) -> float | None:
+        """bmm is a bound, and no layer."""
+        return self.best_ms(*(peer for peer in PEERS if peer != "bmm"))
+
+    @property
+    def routing_ms(self) -> float | None:
+        """Our kernels from the router's product to the last one that sorts the routes."""
+        kernels = self.get(OURS, "kernels") or []
+        end = max((n for n, each in enumerate(kernels, 1) if "route" in each["name"]), default=0)
+        return sum(kernel.get("median_ms", 0) for kernel in kernels[:end]) or None
+
+    @property
+    def tuned_step(self) -> str:
+        """The tuner's own time stands in until the layer has run with its file."""
+        return TUNED if self.best_ms(TUNED) else TUNING
+
+    def tflops(self, step: str) -> float | None:
+        ms = self.best_ms(step)
+        return ms and self.case.flop / ms / 1e9
+
+    def meets_goal(self, step: str) -> bool | None:
+        ms, goal = self.best_ms(step), self.case.goal
+        if not ms or not goal:
+            return None
+        return goal.is_met(ms, self.case.flop, self.floor_ms, self.best_ms("grouped_mm"))
+
+    def json(self) -> dict[str, Any]:
+        ours = {
+            name: {
+                "ms": self.best_ms(step),
+                "tflops": self.tflops(step),
+                "met": self.meets_goal(step),
+            }
+            for name, step in ((OURS, OURS), (TUNED, self.tuned_step))
+        }
+        bounds = {"floor_ms": self.floor_ms, "target": self.case.goal}
+        return bounds | ours | {"routing_ms": self.routing_ms, "best_peer_ms": self.best_peer_ms}
