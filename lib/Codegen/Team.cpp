@@ -8,13 +8,15 @@ using namespace mlir;
 using namespace moe;
 
 Chunks::Chunks(const Team &team, int64_t size, bool vectorize) : team(team) {
-  if (vectorize)
-    lanes = int(std::min<int64_t>(
-        team.lanes,
-        llvm::bit_floor(std::max<uint64_t>(size / team.threads, 1))));
+  auto share = uint64_t(llvm::divideCeilSigned(size, team.threads));
+  auto upTo = [&](uint64_t most) {
+    return int(std::min<uint64_t>(team.lanes, most));
+  };
   // Only a lone thread takes a narrower last chunk.
-  if (team.threads > 1)
-    lanes = int(std::gcd(lanes, size));
+  if (vectorize)
+    lanes = team.threads == 1
+                ? upTo(llvm::bit_floor(share))
+                : int(std::gcd(upTo(llvm::bit_ceil(share)), size));
   tail = int(size % lanes);
   end = size - tail;
 }

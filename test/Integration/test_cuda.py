@@ -110,6 +110,7 @@ ODD = Layer(hidden=645, width=323, experts=60, k=7, bias=True, shared_width=77, 
 ODD_LAYERS = {
     "odd_f32": replace(ODD, layout="in_out", activation="unusual", capacity=9),
     "odd_bf16": replace(ODD, dtype="bf16", projections="interleaved", residual=True),
+    "odd_wide_router": replace(ODD, dtype="bf16", experts=1001, k=32, shared_width=0),
     "odd_mixed": replace(ODD, dtype="f16", weights_dtype="f32", experts=1025, adapter_rank=3),
 }
 

@@ -84,7 +84,7 @@ Ptr DeviceKernel::storeMaps() {
   return array;
 }
 
-void DeviceKernel::awaitEarlierKernels() {
+void DeviceKernel::awaitEarlierKernels(bool exclusive) {
   hasWaited = true;
   if (device.sm < 90 || together)
     return;
@@ -96,7 +96,8 @@ void DeviceKernel::awaitEarlierKernels() {
       matmul && matmul.getCounts())
     std::ranges::reverse(steps);
   for (NVVM::GridDepActionKind step : steps)
-    NVVM::GriddepcontrolOp::create(kb, step);
+    if (!exclusive || step == NVVM::GridDepActionKind::wait)
+      NVVM::GriddepcontrolOp::create(kb, step);
 }
 
 Launch DeviceKernel::finish(Val blocks, int residentBlocks) {

@@ -53,8 +53,9 @@ public:
 
   /// From sm_90 on, a kernel starts while the one before it still runs, and
   /// waits for it before touching memory. It does so first of all, unless it
-  /// places this call itself.
-  void awaitEarlierKernels();
+  /// places this call itself. If it is `exclusive`, the next starts only once
+  /// its blocks have ended.
+  void awaitEarlierKernels(bool exclusive = false);
   /// Has the blocks all run at once, so that they may wait for each other.
   void startTogether() { together = true; }
 

@@ -128,6 +128,11 @@ void nvidia::incrementAtomically(Ptr counter) {
                             kb.i32(1), LLVM::AtomicOrdering::monotonic);
 }
 
+void nvidia::prefetch(Ptr from) {
+  from.address.getBuilder().intrinsic("llvm.nvvm.prefetch.global.L2", {},
+                                      from.address);
+}
+
 void nvidia::copyAsync(Ptr to, Ptr from, int bytes, Val valid) {
   KernelBuilder &kb = to.address.getBuilder();
   // Only 16-byte copies can bypass L1.

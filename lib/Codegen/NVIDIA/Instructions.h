@@ -47,6 +47,10 @@ private:
 /// Adds 1 to an i32 that other threads may be adding to. It orders nothing.
 void incrementAtomically(Ptr counter);
 
+/// Starts to bring global memory into L2, which is safe even if another kernel
+/// is still writing there. LLVM has it from sm_90 on.
+void prefetch(Ptr from);
+
 /// Starts a copy of 4, 8 or 16 aligned bytes from global to shared memory. If
 /// it is not `valid`, nothing is read and the bytes become zero.
 void copyAsync(Ptr to, Ptr from, int bytes, Val valid);

@@ -21,20 +21,24 @@ static Vals pipeline(KernelBuilder &kb, int64_t steps, int stages,
                      const Vals &initial,
                      function_ref<void(Val step, Val buffer)> load,
                      function_ref<Vals(Val step, Val buffer, Vals)> use) {
-  // Every step commits a group, even an empty one, so that groups count steps.
-  auto loadAhead = [&](Val step) {
-    kb.when(step < steps, [&] { load(step, step % stages); });
-    commitCopies(kb);
-  };
-  kb.forEach(stages - 1, loadAhead);
-  Vals results = kb.loop(steps, initial, [&](Val step, const Vals &values) {
-    awaitCopies(kb, stages - 2);
-    // After this, every thread's part of this step has landed, and no thread
-    // still reads the last step's buffer, which is filled next.
-    synchronizeBlock(kb);
-    loadAhead(step + (stages - 1));
-    return use(step, step % stages, values);
-  });
+  // One loop fills the ring and then uses it, so each body is emitted once.
+  int lead = stages - 1;
+  Vals results =
+      kb.loop(steps + lead, initial, [&](Val ahead, const Vals &values) {
+        Val step = ahead - lead, isFilled = step >= 0;
+        kb.when(isFilled, [&] {
+          awaitCopies(kb, lead - 1);
+          // After this, every thread's part of this step has landed, and no
+          // thread still reads the last step's buffer, which is filled next.
+          synchronizeBlock(kb);
+        });
+        kb.when(ahead < steps, [&] { load(ahead, ahead % stages); });
+        // Even an empty group is committed, so that groups count steps.
+        commitCopies(kb);
+        return kb.choose(
+            isFilled, [&] { return use(step, step % stages, values); },
+            [&] { return values; });
+      });
   // The last buffer may be overwritten only when every thread has read it.
   synchronizeBlock(kb);
   return results;
@@ -48,6 +52,7 @@ public:
       : kernel(host, device, op, "by" + std::to_string(tile.rows),
                tile.threads),
         kb(kernel.kb), op(op), plan(plan), tile(tile),
+        startsEarly(device.sm >= 90),
         resultColumns(tile.columns / int(plan.products)),
         columnTiles(
             llvm::divideCeilSigned(plan.width, int64_t(resultColumns))) {}
@@ -55,6 +60,12 @@ public:
   Launch generate() {
     // Neighbouring blocks share their rows, and soon after them their weights.
     Val block = getBlockIndex(kb);
+    if (tile.slices > 1 && startsEarly)
+      prefetchWeights(block);
+    // A router's tallest tile leaves no room for the gate's blocks, which would
+    // crowd onto the multiprocessors that come free first.
+    kernel.awaitEarlierKernels(/*exclusive=*/plan.isSliced() &&
+                               &tile == &plan.tiles.front());
     place = findRowTile(kernel, op, tile.rows, block / columnTiles);
     firstColumn = block % columnTiles * resultColumns;
     kb.when(place.rows > 0, [&] {
@@ -67,6 +78,22 @@ public:
   }
 
 private:
+  /// The ring holds only part of a thin tile's weights, and can be filled only
+  /// when the kernel before has ended. So the first blocks fetch them all to
+  /// L2.
+  void prefetchWeights(Val block) {
+    constexpr int64_t bytes = 64;
+    TensorRef weights = kernel.getTensor(op.getWeights()[0]);
+    int64_t run = bytes / sizeOf(plan.weight);
+    int64_t runs = llvm::divideCeilSigned(weights.shape[1], run);
+    Val first = kb.i64(block) * tile.threads + getThreadIndex(kb);
+    kb.when(block < columnTiles, [&] {
+      kb.forEach(
+          {first, weights.shape[0] * runs, columnTiles * tile.threads},
+          [&](Val i) { prefetch(weights.at({i / runs, i % runs * run})); });
+    });
+  }
+
   /// Bounds and alignment of `size` columns of `tensor`, from `first` on.
   static TileCopy::Columns getColumns(const TensorRef &tensor, int64_t size,
                                       Val first, int tileSize, int64_t stride) {
@@ -214,6 +241,7 @@ private:
   MatmulStageOp op;
   const MatmulPlan &plan;
   const TilePlan &tile;
+  bool startsEarly;
   int resultColumns;
   int64_t columnTiles;
   RowTile place;

@@ -202,7 +202,7 @@ private:
   /// The routes of this thread's expert in earlier blocks, and in all.
   std::pair<Val, Val> sumTable(const Window &window) {
     // These many loads are in flight together.
-    constexpr int batch = 32;
+    constexpr int batch = 16;
     Vals sums = kb.loop(
         {0, select(window.hasExpert, blocks, 0), batch}, {0, 0},
         [&](Val first, Vals running) {

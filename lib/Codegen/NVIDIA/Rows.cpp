@@ -24,9 +24,9 @@ Launch nvidia::generateRows(Host &host, DeviceModule &device, RowStageOp op) {
   Val warpInBlock = getWarpIndex(kb);
   Val warpInGrid = kb.i64(getBlockIndex(kb)) * warps + warpInBlock;
   Warp team(kb);
-  int warpsInRow = int(std::clamp<int64_t>(getIndependentWidth(op).value_or(0) /
-                                               team.lanes / warpSize,
-                                           1, mostWarpsInRow));
+  int64_t width = getIndependentWidth(op).value_or(1);
+  int warpsInRow = int(std::min<int64_t>(
+      llvm::divideCeilSigned(width, team.lanes * warpSize), mostWarpsInRow));
   team.threads *= warpsInRow;
   team.thread = team.thread + kb.i32(warpInGrid % warpsInRow) * warpSize;
 
