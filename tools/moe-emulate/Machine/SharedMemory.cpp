@@ -43,10 +43,13 @@ size_t SharedMemory::getOffset(uint64_t address) const {
 }
 
 Access &SharedMemory::getUse(uint32_t cell, unsigned kind, unsigned warp) {
-  std::vector<Access> &all = uses[kind][warp];
-  if (cell >= all.size())
-    all.resize(cells.capacity());
-  return all[cell];
+  auto &pages = uses[kind][warp];
+  unsigned page = cell / pageCells;
+  if (page >= pages.size())
+    pages.resize(page + 1);
+  if (!pages[page])
+    pages[page] = std::make_unique<UsePage>();
+  return (*pages[page])[cell % pageCells];
 }
 
 void SharedMemory::split(Chunk &chunk, unsigned cellShift) {
@@ -58,8 +61,7 @@ void SharedMemory::split(Chunk &chunk, unsigned cellShift) {
     cells.push_back(cells[from]);
     for (unsigned kind = 0; kind < useKinds; ++kind)
       forEachLane(cells[to].users[kind], [&](unsigned warp) {
-        Access use = getUse(from, kind, warp);
-        getUse(to, kind, warp) = use;
+        getUse(to, kind, warp) = getUse(from, kind, warp);
       });
   }
 }
@@ -134,7 +136,7 @@ void SharedMemory::checkUses(const Warp &warp, Place place, unsigned kind,
                              const Access &now, const Sees &sees) {
   for (uint32_t users = cells[place.cell].users[kind]; users;
        users &= users - 1)
-    check(warp, place, uses[kind][std::countr_zero(users)][place.cell], now,
+    check(warp, place, getUse(place.cell, kind, std::countr_zero(users)), now,
           sees);
 }
 

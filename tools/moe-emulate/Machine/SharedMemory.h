@@ -67,6 +67,9 @@ private:
     uint32_t firstCell;
     uint8_t cellShift; // Its cells have 2^cellShift bytes.
   };
+  /// A warp uses little of a large array, and many blocks may be resident.
+  static constexpr unsigned pageCells = 256;
+  using UsePage = std::array<Access, pageCells>;
   struct Place {
     uint32_t cell, address, size;
   };
@@ -102,7 +105,9 @@ private:
   std::vector<Cell> cells;
   /// By kind, warp and cell: the latest use, with the lanes of all those since
   /// the warp last synchronised.
-  std::array<std::array<std::vector<Access>, maxWarps>, useKinds> uses;
+  std::array<std::array<std::vector<std::unique_ptr<UsePage>>, maxWarps>,
+             useKinds>
+      uses;
 };
 
 } // namespace moe::emulator

@@ -19,7 +19,9 @@ void Warp::start() {
   uint64_t threads = block.launch.block.count() - uint64_t(index) * warpSize;
   live = threads >= warpSize ? allLanes : ~(allLanes << threads);
   ready = {{0, live}};
-  initializedSlots = steps = stepsAtRetry = stepsAtWait = triggered = 0;
+  isReached.assign(kernel.code.size(), false);
+  isInitialized.assign(kernel.slots.size(), false);
+  steps = stepsAtRetry = stepsAtWait = triggered = 0;
   order.reset();
   polls.clear();
   copies.clear();
@@ -31,10 +33,14 @@ void Warp::start() {
   fillWithPoison(localMemory.data(), localMemory.size());
 }
 
-void Warp::initializeSlots(uint32_t end) {
-  for (; initializedSlots < end; ++initializedSlots) {
-    Slot slot = kernel.slots[initializedSlots];
-    Lanes<uint32_t> &values = slots[initializedSlots].lanes;
+void Warp::initialize(Register r) {
+  for (uint32_t number = r.slot; number <= r.slot + r.isWide; ++number) {
+    if (std::exchange(isInitialized[number], true))
+      continue;
+    if (wgmmaRegisters)
+      wgmmaRegisters->initialize(number);
+    Slot slot = kernel.slots[number];
+    Lanes<uint32_t> &values = slots[number].lanes;
     values.fill(slot.value);
     if (slot.compute)
       for (unsigned i = 0; i < warpSize; ++i)
@@ -62,9 +68,13 @@ void Warp::addPath(std::vector<Path> &paths, Path path) {
 void Warp::runPath(uint64_t stop) {
   const Instruction *code = kernel.code.data();
   do {
-    const Instruction &instruction = *(current = &code[running.pc++]);
-    if (instruction.slotsEnd > initializedSlots)
-      initializeSlots(instruction.slotsEnd);
+    const Instruction &instruction = *(current = &code[running.pc]);
+    if (!std::exchange(isReached[running.pc++], true)) {
+      for (Register operand : instruction.operands)
+        initialize(operand);
+      if (instruction.guard)
+        initialize(*instruction.guard);
+    }
     LaneMask lanes = running.lanes;
     if (instruction.guard)
       lanes &= test(*instruction.guard, instruction.negateGuard);

@@ -114,11 +114,13 @@ private:
   static void addPath(std::vector<Path> &paths, Path path);
   void leave(LaneMask lanes);
   void runPath(uint64_t stop);
-  void initializeSlots(uint32_t end);
+  void initialize(Register r);
 
   const Kernel &kernel;
   std::unique_ptr<SlotValue[]> slots;
-  uint32_t initializedSlots = 0;
+  /// A slot is initialised by the first instruction to name it, so a warp pays
+  /// only for the code that it reaches.
+  std::vector<uint8_t> isReached, isInitialized;
   std::vector<std::byte> localMemory;
 
   Path running{};

@@ -15,8 +15,10 @@ namespace moe::emulator {
 /// name.
 class WgmmaRegisters {
 public:
-  explicit WgmmaRegisters(size_t slots) : states(slots) {}
+  explicit WgmmaRegisters(size_t slots) : states(new State[slots]) {}
 
+  /// Precedes any use of a slot.
+  void initialize(uint32_t slot) { states[slot] = {}; }
   /// Checks any instruction but wgmma.
   void use(const Instruction &instruction);
   void fence() { ++fences; }
@@ -28,15 +30,15 @@ public:
 
 private:
   struct State {
-    Clock lentAt = 0;
-    uint32_t readAt = 0, writtenAt = 0; // In fences so far.
-    uint32_t line = 0;                  // Of the last of these.
-    bool isAccumulator = false;
+    Clock lentAt;
+    uint32_t readAt, writtenAt; // In fences so far.
+    uint32_t line;              // Of the last of these.
+    bool isAccumulator;
   };
 
   bool isLent(const State &state) const { return state.lentAt >= completed; }
 
-  std::vector<State> states;
+  std::unique_ptr<State[]> states;
   CommitGroups groups;
   Clock completed = 1;
   uint32_t fences = 0;

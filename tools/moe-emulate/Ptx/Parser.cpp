@@ -256,7 +256,6 @@ private:
     Instruction instruction = Statement::decode(name, lexer, symbols, module);
     instruction.guard = guard;
     instruction.negateGuard = negateGuard;
-    instruction.slotsEnd = kernel.slots.size();
     kernel.code.push_back(std::move(instruction));
   }
 

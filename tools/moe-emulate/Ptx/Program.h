@@ -106,7 +106,6 @@ struct Instruction {
   uint8_t outputs = 0; // How many operands, from the first, are written.
   Modifiers modifiers;
   uint32_t line = 0;
-  uint32_t slotsEnd = 0; // The instruction uses no slot from here on.
 };
 
 /// What a slot holds when a thread starts: `compute(warp, lane, value)`, or

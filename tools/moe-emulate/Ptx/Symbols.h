@@ -22,8 +22,8 @@ inline uint32_t alignUp(uint32_t offset, uint32_t alignment) {
   return (offset + alignment - 1) / alignment * alignment;
 }
 
-/// Registers get their slots in order of first use, which lets a warp
-/// initialise only as many as it reaches.
+/// Registers get their slots in order of first use, so those of one stretch of
+/// code lie together.
 class Symbols {
 public:
   Symbols(Lexer &lexer, Kernel &kernel, Variables moduleVariables);
