@@ -42,6 +42,11 @@ set_tests_properties(Runtime.CudaRefusals PROPERTIES
 
 add_runtime_test(HopperRuntimeTest HopperModule HopperTest.cpp)
 add_test(NAME Runtime.Hopper COMMAND moe-emulate --arch sm_90a $<TARGET_FILE:HopperRuntimeTest>)
+# Results do not show how a kernel was started, but the trace does.
+add_test(NAME Runtime.HopperStarts COMMAND moe-emulate --arch sm_90a --trace /dev/stdout
+  $<TARGET_FILE:HopperRuntimeTest> --gtest_filter=*PassesTensorMaps*)
+set_tests_properties(Runtime.HopperStarts PROPERTIES
+  PASS_REGULAR_EXPRESSION "shared=0\n.*shared=0 dependent\n.*shared=0 cooperative\n")
 
 # Compiles only if the runtime's own declarations agree with NVIDIA's header.
 find_path(CUDA_INCLUDE_DIR cuda.h HINTS /usr/local/cuda/include)
