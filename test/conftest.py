@@ -1,7 +1,7 @@
 """Fixtures that run the command-line tools, on the CPU and on CUDA.
 
 Tools come from $MOE_BIN, by default build/bin. CUDA tests run on the emulator, or on the
-machine's GPU if MOE_REAL_GPU=1.
+machine's GPU if MOE_REAL_GPU=1. For the target `cuda`, $MOE_EMULATED_ARCH chooses the emulated GPU.
 """
 
 import os
@@ -15,13 +15,17 @@ import pytest
 from safetensors.numpy import load_file, save_file
 
 BIN = Path(os.environ.get("MOE_BIN") or Path(__file__).parents[1] / "build" / "bin").resolve()
+EMULATED_ARCH = os.environ.get("MOE_EMULATED_ARCH", "sm_80")
 
 
-def run_tool(name, *args, status=0, emulate=False):
-    """Runs a tool, checks its exit status and returns the finished process."""
+def run_tool(name, *args, status=0, emulate=None):
+    """Runs a tool, checks its exit status and returns the finished process.
+
+    `emulate` is a tuple of options for moe-emulate.
+    """
     command = [BIN / name, *map(str, args)]
-    if emulate:
-        command.insert(0, BIN / "moe-emulate")
+    if emulate is not None:
+        command = [BIN / "moe-emulate", *map(str, emulate), *command]
     process = subprocess.run(command, capture_output=True, text=True, timeout=600)
     assert process.returncode == status, f"{command}\n{process.stdout}\n{process.stderr}"
     return process
@@ -33,10 +37,14 @@ class Runner:
 
     target: str
     folder: Path
+    emulator_options: tuple = ()
 
     def tool(self, name, *args, status=0):
         """Runs any tool where it can see the target's device."""
-        emulate = self.target != "cpu" and os.environ.get("MOE_REAL_GPU") != "1"
+        emulate = None
+        if self.target != "cpu" and os.environ.get("MOE_REAL_GPU") != "1":
+            arch = self.target.partition(":")[2] or EMULATED_ARCH
+            emulate = ("--arch", arch, *self.emulator_options)
         return run_tool(name, *args, status=status, emulate=emulate)
 
     def command(self, layer, *args, status=0):

@@ -28,6 +28,16 @@ moe_add_library(MoECodegen
   NVIDIA/DeviceKernel.cpp
   NVIDIA/EmbedPtx.cpp
   NVIDIA/Groups.cpp
+  NVIDIA/Hopper/CostModel.cpp
+  NVIDIA/Hopper/Epilogue.cpp
+  NVIDIA/Hopper/Instructions.cpp
+  NVIDIA/Hopper/Matmul.cpp
+  NVIDIA/Hopper/Plan.cpp
+  NVIDIA/Hopper/Product.cpp
+  NVIDIA/Hopper/Ring.cpp
+  NVIDIA/Hopper/Stage.cpp
+  NVIDIA/Hopper/Summation.cpp
+  NVIDIA/Hopper/TileWalk.cpp
   NVIDIA/Instructions.cpp
   NVIDIA/Matmul.cpp
   NVIDIA/MatmulPlan.cpp
@@ -36,6 +46,8 @@ moe_add_library(MoECodegen
   NVIDIA/Plans.cpp
   NVIDIA/Routing.cpp
   NVIDIA/Rows.cpp
+  NVIDIA/Schedule.cpp
+  NVIDIA/ScheduledMatmul.cpp
   NVIDIA/SharedTile.cpp
   NVIDIA/StagedSums.cpp
   LINK MoECheckpoint MoETransforms)

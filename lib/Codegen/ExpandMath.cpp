@@ -44,6 +44,55 @@ static LogicalResult expandPower(math::PowFOp op, PatternRewriter &rewriter) {
   return success();
 }
 
+/// Replaces an f32 op that has the flag `afn` by `approximate` of each lane.
+template <typename Op>
+static LogicalResult
+approximateLanes(Op op, PatternRewriter &rewriter,
+                 function_ref<Value(ValueRange)> approximate) {
+  if (!bitEnumContainsAll(op.getFastmath(), arith::FastMathFlags::afn) ||
+      !getElementTypeOrSelf(op.getType()).isF32())
+    return failure();
+  auto type = dyn_cast<VectorType>(op.getType());
+  if (!type) {
+    rewriter.replaceOp(op, approximate(op->getOperands()));
+    return success();
+  }
+  SmallVector<Value> lanes;
+  for (int64_t lane = 0; lane < type.getNumElements(); ++lane)
+    lanes.push_back(approximate(
+        llvm::map_to_vector(op->getOperands(), [&](Value operand) -> Value {
+          return vector::ExtractOp::create(rewriter, op.getLoc(), operand,
+                                           lane);
+        })));
+  rewriter.replaceOpWithNewOp<vector::FromElementsOp>(op, type, lanes);
+  return success();
+}
+
+static Value callNvvm(ImplicitLocOpBuilder &b, StringRef name, ValueRange in) {
+  return LLVM::CallIntrinsicOp::create(b, b.getF32Type(),
+                                       b.getStringAttr("llvm.nvvm." + name), in)
+      .getResult(0);
+}
+
+static LogicalResult useQuickExp(math::ExpOp op, PatternRewriter &rewriter) {
+  ImplicitLocOpBuilder b(op.getLoc(), rewriter);
+  return approximateLanes(op, rewriter, [&](ValueRange x) {
+    Value log2e =
+        arith::ConstantOp::create(b, b.getF32FloatAttr(llvm::numbers::log2ef));
+    return callNvvm(b, "ex2.approx.ftz",
+                    arith::MulFOp::create(b, x[0], log2e).getResult());
+  });
+}
+
+/// Within 2 units in the last place for all operands, with no branch.
+static LogicalResult useQuickDivision(arith::DivFOp op,
+                                      PatternRewriter &rewriter) {
+  ImplicitLocOpBuilder b(op.getLoc(), rewriter);
+  return approximateLanes(op, rewriter, [&](ValueRange operands) {
+    return callNvvm(b, "div.full", operands);
+  });
+}
+
 /// Once expanded, bf16 values are only moved about. LLVM's CPU back ends may do
 /// even that through f32 and a library call, so they become i16.
 static void holdBf16AsBits(Operation *op) {
@@ -118,8 +167,12 @@ struct ExpandMathPass : moe::impl::ExpandMathPassBase<ExpandMathPass> {
     populateMathPolynomialApproximationPatterns(
         patterns, [](StringRef name) { return name != "math.rsqrt"; });
     arith::populateCeilFloorDivExpandOpsPatterns(patterns);
-    if (!onCuda)
+    if (onCuda) {
+      patterns.add(useQuickExp, /*benefit=*/2);
+      patterns.add(useQuickDivision);
+    } else {
       arith::populateExpandBFloat16Patterns(patterns);
+    }
     if (failed(rewriteFully(function, std::move(patterns))))
       return failure();
 

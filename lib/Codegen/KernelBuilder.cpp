@@ -172,6 +172,12 @@ Ptr KernelBuilder::allocate(Type element, int64_t count) {
           element};
 }
 
+Ptr KernelBuilder::variable(Val initial) {
+  Ptr place = allocate(initial.getType(), 1);
+  place.store(initial);
+  return place;
+}
+
 Val KernelBuilder::toInteger(Ptr pointer) {
   return make<LLVM::PtrToIntOp>(getI64Type(), Value(pointer.address));
 }

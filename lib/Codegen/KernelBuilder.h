@@ -140,6 +140,8 @@ public:
 
   /// Memory on the stack, 64-aligned, that lasts as long as the call.
   Ptr allocate(mlir::Type element, int64_t count);
+  /// A value that the program may change, and that LLVM keeps in a register.
+  Ptr variable(Val initial);
   Val toInteger(Ptr pointer);
   Ptr toPointer(Val integer, mlir::Type element, unsigned addressSpace = 0);
 

@@ -17,7 +17,7 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 
 import numpy as np
-from conftest import BIN
+from conftest import BIN, EMULATED_ARCH
 from harness import REAL_GPU
 from ir_builder import DTYPES
 
@@ -46,7 +46,8 @@ def start_server(emulate):
     script = "import sys; sys.path[:0] = sys.argv[1:]; import c_api; c_api.serve()"
     command = [sys.executable, "-c", script, here, here.parent]
     if emulate is not None:
-        command = [BIN / "moe-emulate", *map(str, emulate), *command]
+        arch = () if "--arch" in emulate else ("--arch", EMULATED_ARCH)
+        command = [BIN / "moe-emulate", *arch, *map(str, emulate), *command]
     return subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE, text=True)
 
 

@@ -1,6 +1,8 @@
 """Steps and facts about the host that the integration tests share."""
 
+import importlib.util
 import os
+import re
 import shutil
 from pathlib import Path
 
@@ -24,6 +26,24 @@ def find_program(name, *folders):
         pytest.skip(f"this host has no {name}")
     assert path, f"{name} is not installed"
     return path
+
+
+def find_cuda_program(name):
+    triton = importlib.util.find_spec("triton")
+    wheel = [Path(triton.origin).parent / "backends" / "nvidia" / "bin"] if triton else []
+    return find_program(name, *wheel)
+
+
+def assemble(tool, ptx, arch):
+    """Writes a cubin beside `ptx`, whose kernels must not spill, and gives ptxas's log."""
+    options = ["-v", f"-arch={arch}", "-o", ptx.with_suffix(".cubin")]
+    log = tool(find_cuda_program("ptxas"), ptx, *options).stderr
+    # These are not errors to ptxas, but each means that wgmma or setmaxnreg has lost its speed.
+    assert not re.search(r"C75\d\d", log), log
+    usage = dict(re.findall(r"Function properties for (\w+)\s+(.*)", log))
+    clean = "0 bytes stack frame, 0 bytes spill stores, 0 bytes spill loads"
+    assert usage == dict.fromkeys(re.findall(r"\.entry (\w+)", ptx.read_text()), clean), log
+    return log
 
 
 def compile_ir(moe_run, ir, name="layer.so", *options):

@@ -1,24 +1,19 @@
-"""The CUDA kernels: every tile is right, none spills, and the emulator would see them go wrong."""
+"""The general kernels: every tile is right, none spills, and the emulator would see them fail."""
 
-import importlib.util
 import re
 from dataclasses import replace
-from pathlib import Path
 
 import numpy as np
 import oracle
 import pytest
 from conftest import BIN
-from harness import REAL_GPU, assert_same_bits, cases, compile_ir, find_program
+from harness import REAL_GPU, assemble, assert_same_bits, cases, compile_ir
 from ir_builder import DTYPES, Function
 from layers import REAL_LAYERS, Layer
+from sabotage import Sabotage, read_launches
 from safetensors.numpy import load_file
 
-pytestmark = pytest.mark.parametrize("target", ["cuda"])
-
-
-def read_launches(trace):
-    return re.findall(r"^launch (\S+)", trace.read_text(), re.M)
+pytestmark = pytest.mark.parametrize("target", ["cuda:sm_80"])
 
 
 def run_with_tile(tool, moe_run, module, tensors, height, matmuls):
@@ -117,17 +112,10 @@ ODD_LAYERS = {
 
 @cases("layer", REAL_LAYERS | ODD_LAYERS)
 def test_kernels_assemble_without_spills_or_stack(tool, moe_run, layer):
-    triton = importlib.util.find_spec("triton")
-    wheel = [Path(triton.origin).parent / "backends" / "nvidia" / "bin"] if triton else []
-    ptxas = find_program("ptxas", *wheel)
     ptx = compile_ir(moe_run, layer.ir, "layer.ptx", "--emit=ptx")
-    kernels = re.findall(r"\.entry (\w+)", ptx.read_text())
-    assert len(kernels) >= 6
+    assert ptx.read_text().count(".entry ") >= 6
     for arch in ("sm_80", "sm_90a"):
-        log = tool(ptxas, "-v", f"-arch={arch}", ptx, "-o", ptx.with_suffix(".cubin")).stderr
-        usage = dict(re.findall(r"Function properties for (\w+)\s+(.*)", log))
-        clean = "0 bytes stack frame, 0 bytes spill stores, 0 bytes spill loads"
-        assert usage == dict.fromkeys(kernels, clean), arch
+        assemble(tool, ptx, arch)
 
 
 def test_refused_launch_fails_the_run(moe_run):
@@ -138,62 +126,30 @@ def test_refused_launch_fails_the_run(moe_run):
     assert re.search("moe-run: error: .*matmul_stage", errors), errors
 
 
-class Sabotage:
-    """Runs a module on the emulator with one instruction of its PTX rewritten."""
-
-    def __init__(self, tool, moe_run):
-        # Deep enough to wrap the ring of buffers, and every expert has rows.
-        layer = Layer(hidden=640, width=32, experts=2, dtype="bf16")
-        self.tool, self.module = tool, compile_ir(moe_run, layer.ir)
-        self.inputs = moe_run.save("inputs", layer.random(5))
-        self.image = self.module.read_bytes()
-        (self.ptx,) = (text for text in self.image.split(b"\0") if b".visible .entry" in text)
-        trace = moe_run.folder / "trace"
-        self.run("--trace", trace, status=0)
-        self.launched = read_launches(trace)
-
-    def run(self, *options, status):
-        command = [BIN / "moe-run", self.module, "--inputs", self.inputs]
-        return self.tool("moe-emulate", *options, *command, status=status).stderr
-
-    def find(self, kernel, pattern):
-        start = self.ptx.index(f".entry {kernel}(".encode())
-        end = self.ptx.index(b"\n}\n", start)
-        return list(re.compile(pattern).finditer(self.ptx, start, end))
-
-    def replace(self, match, template):
-        """Gives the emulator's report. Comments make room, as the text must keep its size."""
-        edited = self.ptx[: match.start()] + match.expand(template) + self.ptx[match.end() :]
-        edited = re.sub(rb"// .globl.*", b"", edited).ljust(len(self.ptx))
-        assert len(edited) == len(self.ptx)
-        self.module.write_bytes(self.image.replace(self.ptx, edited))
-        return self.run(status=1)
-
-
 @pytest.fixture
 def sabotage(tool, moe_run):
-    return Sabotage(tool, moe_run)
+    # Deep enough to wrap the ring of buffers, and every expert has rows.
+    layer = Layer(hidden=640, width=32, experts=2, dtype="bf16")
+    return Sabotage(tool, compile_ir(moe_run, layer.ir), moe_run.save("inputs", layer.random(5)))
 
 
 def test_emulator_catches_each_missing_barrier(sabotage):
     _, route, up, _, _ = sabotage.launched
     for kernel in (route, up):
-        barriers = sabotage.find(kernel, rb"\bbar(rier)?\.sync[^;]*;")
-        assert barriers
-        for barrier in barriers:
-            report = sabotage.replace(barrier, b"")
+        for barrier in sabotage.find(kernel, rb"\bbar(rier)?\.sync[^;]*;"):
+            report = sabotage.replace([barrier], b"")
             assert re.search(f"kernel '{kernel}'.*barrier", report), report
 
 
 def test_emulator_catches_a_missing_wait(sabotage):
     up = sabotage.launched[2]
     wait = sabotage.find(up, rb"cp\.async\.wait_group[^;]*;")[0]
-    report = sabotage.replace(wait, b"")
+    report = sabotage.replace([wait], b"")
     assert re.search(f"kernel '{up}'.*missing wait", report), report
 
 
 def test_emulator_catches_a_store_just_past_the_result(sabotage):
     combine = sabotage.launched[-1]
     store = sabotage.find(combine, rb"(st\.global[^\[]*\[%rd\d+)\]")[-1]
-    report = sabotage.replace(store, rb"\1+16]")
+    report = sabotage.replace([store], rb"\1+16]")
     assert re.search(f"kernel '{combine}'.*out-of-bounds access.* at offset 6400 ", report), report

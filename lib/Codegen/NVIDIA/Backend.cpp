@@ -1,6 +1,7 @@
 // The CUDA back end.
 
 #include "../Backends.h"
+#include "ScheduledMatmul.h"
 #include "Stages.h"
 
 using namespace mlir;
@@ -15,20 +16,35 @@ public:
 
   FailureOr<SmallVector<int64_t>> beginFunction(func::FuncOp function,
                                                 unsigned) override {
+    FailureOr<Schedule> made = Schedule::create(function, target, tuning);
+    if (failed(made))
+      return failure();
+    schedule = std::move(*made);
     return SmallVector<int64_t>(function.getNumArguments(), 0);
   }
 
   Val getScratchBytes(Host &host, Operation *stage) override {
+    if (auto matmul = dyn_cast<MatmulStageOp>(stage))
+      return getMatmulScratchBytes(schedule.getEntry(matmul));
     auto route = dyn_cast<RouteOp>(stage);
     return route ? getRouteScratchBytes(host, route) : 0;
   }
 
   void run(Host &host, MatmulStageOp op) override {
-    generateMatmul(host, device, op).enqueue(host);
+    const Schedule::Entry &entry = schedule.getEntry(op);
+    if (target.isHopper && !entry.stage.obstacle.empty() &&
+        !op.getBatchInvariant())
+      emitRemark(op.getLoc(), "this product runs on the general kernel: ")
+          << entry.stage.obstacle;
+    Val isSummed = runMatmul(host, device, entry);
+    if (RowStageOp combine = entry.stage.getSummable())
+      summedCombines[combine] = isSummed;
   }
   void run(Host &host, RowStageOp op) override {
     if (!joinsRoute(op))
-      generateRows(host, device, op).enqueue(host);
+      generateRows(host, device, op)
+          .unless(summedCombines.lookup(op))
+          .enqueue(host);
   }
   void run(Host &host, RouteOp op) override { runRoute(host, device, op); }
 
@@ -44,6 +60,9 @@ private:
   DeviceModule device;
   Target target;
   const Tuning &tuning;
+  Schedule schedule;
+  /// Whether, in this call, the matmul before it has done a combine.
+  DenseMap<Operation *, Val> summedCombines;
 };
 } // namespace
 

@@ -70,13 +70,15 @@ Ptr DeviceKernel::storeMaps() {
   Ptr array = host.kb.allocate(kb.getI64Type(), fields * int64_t(maps.size()));
   for (auto [number, map] : llvm::enumerate(maps)) {
     int64_t bytes = sizeOf(map.data.element);
+    Val matrixStride =
+        map.matrixStride ? *map.matrixStride : map.rows * map.rowStride;
     std::array<Val, fields> values{host.kb.toInteger(map.data),
                                    bytes,
                                    map.columns,
                                    map.rows,
                                    map.matrices,
                                    map.rowStride * bytes,
-                                   map.matrixStride * bytes,
+                                   matrixStride * bytes,
                                    map.boxRows};
     for (auto [field, value] : llvm::enumerate(values))
       (array + (number * fields + field)).store(value);

@@ -36,8 +36,10 @@ struct Launch {
 /// The host's values for a `MoeAbiTensorMap`. Strides count elements.
 struct TensorMap {
   Ptr data;
-  Val columns, rows, matrices, rowStride, matrixStride;
+  Val columns, rows, rowStride;
   int boxRows;
+  int64_t matrices = 1;
+  std::optional<int64_t> matrixStride;
 };
 
 class DeviceKernel : public Kernel {

@@ -5,7 +5,6 @@
 #include "../Bodies.h"
 #include "Instructions.h"
 #include "Multiplier.h"
-#include "OverlapLoads.h"
 #include "StagedSums.h"
 #include "Stages.h"
 
@@ -230,10 +229,8 @@ private:
     synchronizeBlock(kb);
     if (tile.slices > 1)
       addSlices(staged);
-    overlapLoads(kb, [&] {
-      staged.finish(kernel, op, place, firstColumn, getThreadIndex(kb),
-                    tile.threads);
-    });
+    staged.finish(kernel, op, place, firstColumn, getThreadIndex(kb),
+                  tile.threads);
   }
 
   DeviceKernel kernel;

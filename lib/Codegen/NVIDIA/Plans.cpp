@@ -1,22 +1,34 @@
 // Shows a function's schedule, for users and for the tuner.
 
 #include "moe/Codegen/Plans.h"
-#include "moe/Dialect/MoEOps.h"
+#include "Schedule.h"
 #include "moe/Transforms/Extent.h"
 
 #include "llvm/Support/FormatVariadic.h"
 
 using namespace mlir;
 using namespace moe;
-
-static std::string describe(MatmulStageOp op) {
-  return llvm::formatv("{0}", op.getWeightsType());
-}
+using namespace moe::nvidia;
+using hopper::Plan;
 
 LogicalResult moe::printPlans(func::FuncOp function, const Target &target,
                               const Tuning &tuning, raw_ostream &stream) {
-  for (auto op : function.getOps<MatmulStageOp>())
-    stream << describe(op) << "\n  general\n";
+  FailureOr<Schedule> schedule = Schedule::create(function, target, tuning);
+  if (failed(schedule))
+    return failure();
+  stream << "function " << function.getName() << '\n';
+  for (const auto &[stage, ranges] : schedule->getEntries()) {
+    stream << "  " << stage.describe() << '\n';
+    for (const auto &[mostRows, plan, isIdle] : ranges) {
+      std::string rows = mostRows < INT64_MAX
+                             ? llvm::formatv("up to {0}", mostRows).str()
+                         : ranges.size() > 1 ? "more"
+                                             : "any";
+      stream << llvm::formatv("    {0} rows: {1}{2}\n", rows, plan.getName(),
+                              isIdle ? " (idle: the stage before is chained)"
+                                     : "");
+    }
+  }
   return success();
 }
 
@@ -26,12 +38,17 @@ std::vector<Candidates> moe::listPlans(func::FuncOp function,
   std::vector<Candidates> all;
   if (!target.isHopper)
     return all;
-  for (auto op : function.getOps<MatmulStageOp>()) {
-    Extent rows = *getRows(op);
-    all.push_back(
-        {describe(op),
-         rows.times * (rows.isStatic() ? 1 : argumentRows[rows.argument]),
-         {{"general"}}});
+  Schedule schedule = *Schedule::create(function, target, Tuning());
+  for (const Schedule::Entry &entry : schedule.getEntries()) {
+    Extent extent = *getRows(entry.stage.op);
+    int64_t rows =
+        extent.times * (extent.isStatic() ? 1 : argumentRows[extent.argument]);
+    std::vector<Plan> plans = Plan::listFor(entry.stage);
+    auto chosen = llvm::find(plans, entry.getRange(rows).plan);
+    std::rotate(plans.begin(), chosen, chosen + 1);
+    all.push_back({entry.stage.describe(), rows});
+    for (const Plan &plan : plans)
+      all.back().plans.push_back({plan.getName(), plan.chained});
   }
   return all;
 }

@@ -22,7 +22,8 @@ TileCopy::TileCopy(KernelBuilder &kb, Type element, int height, int width,
   int chunks = width / chunkElements;
   Val thread = getThreadIndex(kb);
   column = thread % chunks * chunkElements;
-  for (int first = 0; first < height; first += threads / chunks)
+  rowStep = threads / chunks;
+  for (int first = 0; first < height; first += rowStep)
     rows.push_back(thread / chunks + first);
   if (height * chunks < threads)
     isActive = thread < height * chunks;
@@ -35,11 +36,15 @@ void TileCopy::start(const SharedTile &tile, int firstRow, int firstColumn,
   int pieceElements = pieceBytes / elementBytes;
   auto copyPiece = [&](Val offset) {
     Val at = column + offset;
-    for (auto [row, source] : llvm::zip_equal(rows, sources)) {
+    for (auto [i, source] : llvm::enumerate(sources)) {
       Val valid = source.valid;
       if (columns.limit)
         valid = valid & (at < *columns.limit);
-      Ptr to = tile.at(row + firstRow, at + firstColumn);
+      // The swizzle repeats every 8 rows, so constant offsets can save
+      // registers.
+      size_t alike = rowStep % 8 == 0 ? 0 : i;
+      Ptr to = tile.at(rows[alike] + firstRow, at + firstColumn) +
+               (i - alike) * rowStep * tile.columns;
       Ptr from = source.start + at * columns.stride;
       if (pieceBytes >= 4)
         copyAsync(to, from, pieceBytes, valid);

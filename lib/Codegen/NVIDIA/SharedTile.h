@@ -59,6 +59,7 @@ public:
 private:
   KernelBuilder &kb;
   Vals rows;
+  int rowStep;
   Val column, isActive = 1;
 };
 

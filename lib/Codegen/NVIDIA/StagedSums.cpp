@@ -2,6 +2,7 @@
 
 #include "StagedSums.h"
 #include "../Bodies.h"
+#include "OverlapLoads.h"
 
 #include <numeric>
 
@@ -32,16 +33,18 @@ void StagedSums::finish(Kernel &kernel, MatmulStageOp op, const RowTile &place,
   KernelBuilder &kb = kernel.kb;
   TensorRef result = kernel.getTensor(op);
   int64_t width = result.shape[1];
-  int lanes =
-      std::gcd(columns, int(std::gcd(width, 16 / sizeOf(result.data.element))));
+  int lanes = std::gcd(std::min(columns, mostLanes),
+                       int(std::gcd(width, 16 / sizeOf(result.data.element))));
   int runs = columns / lanes, products = int(op.getWeights().size());
   kb.forEach({thread, place.rows * runs, threads}, [&](Val i) {
     Val r = i / runs, c = i % runs * lanes;
     Val row = place.firstRow + r, column = firstColumn + c;
     kb.when(column < width, [&] {
       Vals sums = loadSums(kb, *this, products, r, c, lanes);
-      result.store({row, column},
-                   emitEpilogue(kernel, op, sums, {row, column, place.expert}));
+      overlapLoads(kb, [&] {
+        result.store({row, column}, emitEpilogue(kernel, op, sums,
+                                                 {row, column, place.expert}));
+      });
     });
   });
 }

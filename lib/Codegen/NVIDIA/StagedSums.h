@@ -21,6 +21,7 @@ struct StagedSums {
   Ptr data;
   int pitch, columns;
   bool interleaved;
+  int mostLanes = 8;
 };
 
 } // namespace moe::nvidia

@@ -1,0 +1,286 @@
+// Gives each warp of a block its role. All roles walk the same tiles, and meet
+// only at the ring.
+//
+//   warps 0 and 1   load rows
+//   warp 2          loads weights
+//   warpgroups 1, 2 multiply and finish tiles
+//   warpgroup 3     does the combine, if the plan is summed
+
+#include "Matmul.h"
+#include "Epilogue.h"
+#include "Summation.h"
+#include "moe/Transforms/Passes.h"
+#include "moe/Transforms/Views.h"
+
+using namespace mlir;
+using namespace moe;
+using namespace moe::nvidia;
+using namespace moe::nvidia::hopper;
+
+static constexpr int weightsWarp = copyingWarps;
+
+static int countWarpgroups(const Plan &plan) {
+  return 1 + plan.getConsumers() + (plan.waveRows ? 1 : 0);
+}
+
+namespace {
+/// For each thread: at the kernel's start, and then in each role.
+struct Registers {
+  int start, producer, consumer, summation;
+};
+} // namespace
+
+/// The roles' shares add up to no more than the block starts with.
+static Registers shareRegisters(const Stage &stage, const Plan &plan) {
+  if (plan.style == Plan::Decode)
+    return {128, 128, 128};
+  if (plan.waveRows)
+    return {128, 40, 192, 88};
+  return stage.copiesRows ? Registers{168, 88, 208} : Registers{168, 40, 232};
+}
+
+/// Whether the counts and weights are complete before the last kernel is. An
+/// expert matmul has waited for all earlier kernels before it lets us start.
+static bool canLoadWeightsEarly(MatmulStageOp op) {
+  if (!op.getCounts() || !op.getCounts().getDefiningOp<RouteOp>())
+    return false;
+  auto last = op.getLhs().getDefiningOp<MatmulStageOp>();
+  return last && getNextStage(last) == op &&
+         last.getCounts() == op.getCounts() &&
+         llvm::all_of(op.getWeights(), [](Value weights) {
+           return isa<BlockArgument>(getViewRoot(weights));
+         });
+}
+
+static std::string nameRole(const Plan &plan) {
+  std::string name = plan.getName();
+  std::ranges::replace_if(name, std::not_fn(llvm::isAlnum), '_');
+  return name;
+}
+
+namespace {
+class MatmulKernel {
+public:
+  MatmulKernel(Host &host, DeviceModule &device, const Stage &stage,
+               const Plan &plan)
+      : kernel(host, device, stage.op, nameRole(plan),
+               countWarpgroups(plan) * 4 * warpSize),
+        kb(kernel.kb), stage(stage), plan(plan), layout(stage, plan),
+        shared(kernel.getSharedMemory(layout.end)), warp(getWarpIndex(kb)),
+        ring(kb, shared, int64_t(plan.getSlabs()) * plan.getSlabBytes(),
+             layout.stages, Barrier{shared + layout.barriers} + 2),
+        turns(kb, Barrier{shared + layout.barriers}),
+        walk(kernel, stage, plan, shared + layout.table),
+        kept{(shared + layout.kept).as(stage.result), plan.rows},
+        product(kernel, stage, plan, ring),
+        writer(kernel, plan.chained ? *stage.getChainable() : stage, plan,
+               layout.stagingBytes) {
+    if (plan.chained)
+      second.emplace(kernel, *stage.getChainable(), plan, ring, kept);
+    if (plan.waveRows)
+      summation.emplace(kernel, stage, plan, walk);
+  }
+
+  Launch generate() {
+    start();
+    Registers registers = shareRegisters(stage, plan);
+    auto asProducer = [&] {
+      setRegisters(kb, registers.start, registers.producer);
+      kb.when(equal(warp, weightsWarp), [&] { loadWeights(); });
+      kb.when(warp < (stage.copiesRows ? copyingWarps : 1),
+              [&] { loadRows(); });
+    };
+    auto asConsumer = [&] {
+      setRegisters(kb, registers.start, registers.consumer);
+      consume();
+    };
+    auto asSummation = [&] {
+      setRegisters(kb, registers.start, registers.summation);
+      summation->run(1 + plan.getConsumers());
+    };
+    kb.when(warp < 4, asProducer, [&] {
+      kb.when(summation ? warp >= 4 * (1 + plan.getConsumers()) : 0,
+              asSummation, asConsumer);
+    });
+
+    Host &host = kernel.host;
+    Val tiles =
+        getMostRowTiles(host, stage.op, plan.rows) * walk.getColumnTiles();
+    return kernel.finish(
+        min(tiles, host.getInteger(offsetof(MoeAbiCall, multiprocessors))),
+        /*residentBlocks=*/plan.style == Plan::Decode ? 2 : 1);
+  }
+
+private:
+  void start() {
+    kb.when(equal(warp, weightsWarp), [&] {
+      onLeader(kb, [&] {
+        product.prefetchMaps();
+        ring.initialize(product.getArrivals(),
+                        plan.style == Plan::Cooperative ? 8 : 4);
+        if (plan.style == Plan::PingPong)
+          turns.initialize();
+        fenceSharedProxy(kb); // Copies of boxes will count on the barriers.
+      });
+    });
+    bool isEarly =
+        !plan.chained && !plan.waveRows && canLoadWeightsEarly(stage.op);
+    if (!isEarly)
+      kernel.awaitEarlierKernels();
+    kb.when(equal(warp, 0), [&] {
+      if (isEarly)
+        fenceGpu(kb);
+      walk.fillTable();
+    });
+    synchronizeBlock(kb);
+    if (isEarly)
+      kb.when(differ(warp, weightsWarp), [&] { kernel.awaitEarlierKernels(); });
+  }
+
+  /// A chained tile takes all the columns of one stage and then of the next.
+  void forEachColumnTile(const Product &of, Val own,
+                         function_ref<void(Val)> visit) {
+    if (plan.chained)
+      kb.forEach(plan.getColumnTiles(of.stage), visit);
+    else
+      visit(own);
+  }
+
+  void loadWeights() {
+    walk.forEach([&](const RowTile &tile, Val own) {
+      auto loadAll = [&](const Product &of) {
+        forEachColumnTile(
+            of, own, [&](Val column) { of.loadWeights(tile.expert, column); });
+      };
+      loadAll(product);
+      if (second)
+        loadAll(*second);
+    });
+  }
+
+  void loadRows() {
+    walk.forEach([&](const RowTile &tile, Val own) {
+      forEachColumnTile(product, own, [&](Val) { product.loadRows(tile); });
+      if (second)
+        product.loadNoRows(plan.getColumnTiles(second->stage) * second->steps);
+    });
+    if (stage.copiesRows) { // A thread may not leave its copies behind.
+      commitCopies(kb);
+      awaitCopies(kb, 0);
+    }
+  }
+
+  void consume() {
+    Ptr owner = kb.variable(kb.i32(0));
+    auto visit = [&](const RowTile &tile, Val column) {
+      if (plan.style == Plan::Decode)
+        return decode(tile, column);
+      if (plan.style == Plan::Cooperative)
+        return takeHalf(tile, column);
+      Val group = owner.load();
+      owner.store(group ^ 1);
+      kb.when(
+          equal(group, getConsumer()), [&] { takeWhole(tile, column); },
+          [&] { ring.skip(product.steps); });
+    };
+    walk.forEach(visit, [&](Val band) { summation->announce(band); });
+    if (plan.style != Plan::Decode)
+      awaitStores(kb);
+  }
+
+  Val getConsumer() const { return warp / 4 - 1; }
+  Val getFirstColumn(const Product &of, Val columnTile) const {
+    return columnTile * plan.getResultColumns(of.stage);
+  }
+
+  /// Calls `finish` if this warp has live rows among the 64 from `firstRow` on.
+  void withOwnRows(const RowTile &tile, Val firstRow,
+                   function_ref<void(const RowTile &, Val inTile)> finish) {
+    Val own = firstRow + warp % 4 * warpRows;
+    kb.when(own < tile.rows, [&] {
+      finish({tile.expert, tile.firstRow + own, min(tile.rows - own, warpRows)},
+             own);
+    });
+  }
+
+  void write(ArrayRef<Val> sums, const RowTile &tile, Val firstRow,
+             Val firstColumn) {
+    Ptr staging = shared + layout.staging + (warp - 4) * layout.stagingBytes;
+    withOwnRows(tile, firstRow, [&](const RowTile &rows, Val) {
+      writer.writeRows({sums, rows, firstColumn}, staging);
+    });
+  }
+
+  void decode(const RowTile &tile, Val column) {
+    writer.writeTransposed(product.multiply(0, plan.columns / side), tile,
+                           getFirstColumn(product, column), /*group=*/1,
+                           shared + layout.staging);
+  }
+
+  void takeWhole(const RowTile &tile, Val column) {
+    turns.await(getConsumer());
+    kb.specialize(
+        ceilDiv(tile.rows, side), 1, plan.rows / side, [&](int blocks) {
+          Vals sums =
+              product.multiply(0, blocks, [&] { turns.pass(getConsumer()); });
+          size_t each = sums.size() / blocks;
+          for (int block = 0; block < blocks; ++block)
+            write(ArrayRef(sums).slice(block * each, each), tile, block * side,
+                  getFirstColumn(product, column));
+        });
+  }
+
+  void takeHalf(const RowTile &tile, Val own) {
+    Val firstRow = getConsumer() * side;
+    auto takeAll = [&](const Product &of,
+                       function_ref<void(const Vals &, Val)> finish) {
+      forEachColumnTile(of, own, [&](Val column) {
+        kb.when(
+            firstRow < tile.rows,
+            [&] {
+              finish(of.multiply(firstRow, 1), getFirstColumn(of, column));
+            },
+            [&] { of.ignore(); });
+      });
+    };
+    if (second) {
+      synchronizeWarpgroup(kb, warp / 4); // The last kept rows have been read.
+      takeAll(product, [&](const Vals &sums, Val firstColumn) {
+        withOwnRows(tile, firstRow, [&](const RowTile &rows, Val inTile) {
+          keepResult(kernel, stage, {sums, rows, firstColumn}, kept, inTile);
+        });
+      });
+      fenceSharedProxy(kb);
+      synchronizeWarpgroup(kb, warp / 4);
+    }
+    takeAll(second ? *second : product, [&](const Vals &sums, Val firstColumn) {
+      write(sums, tile, firstRow, firstColumn);
+    });
+  }
+
+  DeviceKernel kernel;
+  KernelBuilder &kb;
+  const Stage &stage;
+  const Plan &plan;
+  SharedLayout layout;
+  Ptr shared;
+  Val warp;
+  Ring ring;
+  Turns turns;
+  TileWalk walk;
+  KeptRows kept;
+  Product product;
+  ResultWriter writer;
+  std::optional<Product> second;
+  std::optional<Summation> summation;
+};
+} // namespace
+
+Launch hopper::generateMatmul(Host &host, DeviceModule &device,
+                              const Stage &stage, const Plan &plan) {
+  return MatmulKernel(host, device, stage, plan).generate();
+}
+
+int64_t hopper::countZeroedWords(const Stage &stage, const Plan &plan) {
+  return plan.waveRows ? Summation::countCounters(stage, plan) : 0;
+}
