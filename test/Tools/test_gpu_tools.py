@@ -10,6 +10,7 @@ from test_tools import ROUTED_LAYER, write
 # Its experts are wide enough for Hopper's plans.
 LAYER = re.sub(r"(64|24)xf32", r"\1xbf16", ROUTED_LAYER).replace("x24x", "x128x")
 LAYER = LAYER.replace("64x5xf32", "64x5xbf16")
+EXCLUDED = "cooperative 128x128"
 RANDOM = ["--random", "--tokens", 3]
 TUNE = [*RANDOM, "--target", "cuda", "--repeat", 1, "--tune"]
 
@@ -105,15 +106,18 @@ def test_benchmark_flushes_before_each_run_and_names_its_kernels(on, layer, tmp_
 
 def test_tunes_and_compiles_with_the_result(on, tool, layer, compile_for, tmp_path):
     file = tmp_path / "tuning.json"
-    process = on("sm_90a", "moe-run", layer, *TUNE, file, "--graph", "--check", "--json")
+    options = ["--graph", "--check", "--json", "--exclude-plan", EXCLUDED]
+    process = on("sm_90a", "moe-run", layer, *TUNE, file, *options)
     assert "no GPU time" in process.stderr and "selection 0: " in process.stderr
     report = json.loads(process.stdout)
     assert report["emulated"] and report["error"] is None
     assert report["tuned_ms"] > 0 and report["default_ms"] > 0
     assert [stage["rows"] for stage in report["stages"]] == [3, 6]
-    for stage in report["stages"]:
-        assert {plan["status"] for plan in stage["plans"]} == {"passed"}
-        assert stage["best"] == min(stage["plans"], key=lambda plan: plan["median_ms"])["plan"]
+    _, experts = report["stages"]
+    passed = [plan for plan in experts["plans"] if plan["status"] == "passed"]
+    others = [plan for plan in experts["plans"] if plan not in passed]
+    assert len(passed) > 2 and others == [{"plan": EXCLUDED, "status": "excluded"}]
+    assert experts["best"] == min(passed, key=lambda plan: plan["median_ms"])["plan"]
     assert json.loads(file.read_text())["choices"] == [
         {"stage": s["stage"], "rows": s["rows"], "plan": s["best"], "device": "emulated sm_90a"}
         for s in report["stages"]
@@ -126,12 +130,15 @@ def test_tunes_and_compiles_with_the_result(on, tool, layer, compile_for, tmp_pa
     on("sm_90a", "moe-run", layer, *RANDOM, "--target", "cuda", "--tuning", file, "--check")
 
 
-def test_tuning_a_module_loads_weights_once_and_keeps_other_choices(on, compile_for, tmp_path):
+def test_tuning_a_module_loads_weights_once_and_keeps_other_choices(
+    on, layer, compile_for, tmp_path
+):
+    layer.write_text(ROUTED_LAYER)  # It has few plans.
     file, other = tmp_path / "tuning.json", {"stage": "another layer's", "plan": "any"}
     file.write_text(json.dumps({"version": 1, "choices": [other]}))
     module = compile_for("cuda:sm_80")
     assert "best: " in on("sm_90a", "moe-run", module, *TUNE, file).stdout
-    assert (tmp_path / "trace").read_text().count(f"copy HtoD {5 * 128 * 64 * 2}\n") == 1
+    assert (tmp_path / "trace").read_text().count(f"copy HtoD {5 * 24 * 64 * 4}\n") == 1
 
     _, router, experts = json.loads(file.read_text())["choices"]
     elsewhere = experts | {"rows": 4096}
@@ -187,3 +194,10 @@ def test_reads_a_windows_tuning_file(tool, layer, tmp_path):
     text = "\ufeff" + choose(rows=None, device="emulated sm_90a").replace(", ", ",\r\n")
     options = ["--target=cuda:sm_90a", "--emit=plan", "--tuning", write(tmp_path / "t.json", text)]
     assert "choices from an emulator" in tool("moe-compile", layer, *options).stderr
+
+
+def test_refuses_an_unknown_plan(tool, layer, tmp_path):
+    options = [layer, "--target=cuda:sm_90a", "--emit=plan"]
+    stage = tool("moe-compile", *options).stdout.splitlines()[1].strip()
+    file = write(tmp_path / "tuning.json", choose(stage=stage, plan="no such plan"))
+    assert "no such plan" in tool("moe-compile", *options, "--tuning", file, status=1).stderr
