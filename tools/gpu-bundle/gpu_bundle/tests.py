@@ -69,12 +69,17 @@ def _function(name: str) -> str:
 
 
 def _gpu_items(items: Sequence[Any]) -> list[Any]:
-    """The test functions take turns, so that a run that is cut short has tried each of them."""
+    """The test functions take turns, so that a run that is cut short has tried each of them.
+
+    After the first turn, those for a named architecture come first: few hosts can run them.
+    """
     by_function = defaultdict(list)
     for item in items:
         if _target(item).startswith("cuda"):
             by_function[item.function].append(item)
-    return [item for turn in itertools.zip_longest(*by_function.values()) for item in turn if item]
+    turns = [item for turn in itertools.zip_longest(*by_function.values()) for item in turn if item]
+    first, later = turns[: len(by_function)], turns[len(by_function) :]
+    return first + sorted(later, key=lambda item: _target(item) == "cuda")
 
 
 class _Plugin:
