@@ -72,6 +72,8 @@ def _add_missing_packages(root: Path) -> None:
 def _set_environment(cache: Path) -> None:
     # The cores are shared among processes instead, and idle threads spin.
     os.environ.update(OMP_NUM_THREADS="1", OPENBLAS_NUM_THREADS="1")
+    # Peers are killed when they are done, which multiprocessing would complain of.
+    os.environ["PYTHONWARNINGS"] = "ignore:resource_tracker"
     # Their defaults follow TMPDIR, which each job has to itself.
     os.environ["TORCHINDUCTOR_CACHE_DIR"] = str(cache / "inductor")
     os.environ["TRITON_CACHE_DIR"] = str(cache / "triton")
