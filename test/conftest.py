@@ -15,7 +15,9 @@ import pytest
 from safetensors.numpy import load_file, save_file
 
 BIN = Path(os.environ.get("MOE_BIN") or Path(__file__).parents[1] / "build" / "bin").resolve()
-EMULATED_ARCH = os.environ.get("MOE_EMULATED_ARCH", "sm_80")
+REAL_GPU = os.environ.get("MOE_REAL_GPU") == "1"
+# Beside a GPU, the few tests that still need the emulator have been compiled for that GPU.
+EMULATED_ARCH = os.environ.get("MOE_EMULATED_ARCH", "sm_90a" if REAL_GPU else "sm_80")
 
 
 def run_tool(name, *args, status=0, emulate=None):
@@ -42,7 +44,7 @@ class Runner:
     def tool(self, name, *args, status=0):
         """Runs any tool where it can see the target's device."""
         emulate = None
-        if self.target != "cpu" and os.environ.get("MOE_REAL_GPU") != "1":
+        if self.target != "cpu" and not REAL_GPU:
             arch = self.target.partition(":")[2] or EMULATED_ARCH
             emulate = ("--arch", arch, *self.emulator_options)
         return run_tool(name, *args, status=status, emulate=emulate)

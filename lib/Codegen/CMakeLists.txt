@@ -24,10 +24,12 @@ moe_add_library(MoECodegen
   CPU/ShortBlock.cpp
   CPU/Task.cpp
   CPU/WeightReader.cpp
+  NVIDIA/AllowApproximations.cpp
   NVIDIA/Backend.cpp
   NVIDIA/DeviceKernel.cpp
   NVIDIA/EmbedPtx.cpp
   NVIDIA/Groups.cpp
+  NVIDIA/Handover.cpp
   NVIDIA/Hopper/CostModel.cpp
   NVIDIA/Hopper/Epilogue.cpp
   NVIDIA/Hopper/Instructions.cpp

@@ -84,12 +84,12 @@ static LogicalResult useQuickExp(math::ExpOp op, PatternRewriter &rewriter) {
   });
 }
 
-/// Within 2 units in the last place for all operands, with no branch.
+/// Within 2 units in the last place for all normal operands, with no branch.
 static LogicalResult useQuickDivision(arith::DivFOp op,
                                       PatternRewriter &rewriter) {
   ImplicitLocOpBuilder b(op.getLoc(), rewriter);
   return approximateLanes(op, rewriter, [&](ValueRange operands) {
-    return callNvvm(b, "div.full", operands);
+    return callNvvm(b, "div.full.ftz", operands);
   });
 }
 

@@ -31,6 +31,7 @@ FailureOr<moe::Target> moe::parseTarget(StringRef text, Location loc) {
 void moe::buildLowerPipeline(OpPassManager &pm, StringRef target,
                              const Tuning &tuning) {
   buildFusePipeline(pm);
+  pm.addPass(createAllowApproximationsPass());
   pm.addPass(createPlanMemoryPass());
   pm.addPass(createGeneratePass({target.str()}, tuning));
   pm.addPass(createExpandMathPass({target.str()}));

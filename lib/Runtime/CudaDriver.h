@@ -24,6 +24,7 @@ enum : int {
   DeviceCapabilityMajor = 75,
   DeviceCapabilityMinor = 76,
   FunctionMaxDynamicSharedBytes = 8,
+  FunctionSharedPercent = 9,
   JitErrorLog = 5,
   JitErrorLogBytes = 6,
   LaunchCooperative = 2,

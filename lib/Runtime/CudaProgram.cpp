@@ -63,6 +63,9 @@ CudaProgram::CudaProgram(const CudaDevice &device, const Manifest &manifest,
       cuda::failWith(result,
                      concat("giving kernel '", spec.name, "' ",
                             spec.sharedBytes, " bytes of shared memory"));
+    // Kernels can overlap only if they divide L1 and shared memory alike.
+    if (spec.start == KernelSpec::Start::Early)
+      driver.setFunctionAttribute(kernel, cuda::FunctionSharedPercent, 100);
   }
   faults = device.own(device.allocate(sizeof(Faults)), driver.free);
   clearFaults();

@@ -9,8 +9,8 @@ from pathlib import Path
 import numpy as np
 import oracle
 import pytest
+from conftest import REAL_GPU
 
-REAL_GPU = os.environ.get("MOE_REAL_GPU") == "1"
 CPU_FLAGS = set(Path("/proc/cpuinfo").read_text().split())
 
 

@@ -65,6 +65,14 @@ def test_each_plan_assembles_cleanly(tool, moe_run, plan, layer):
     assert_multiplies_without_stalls(tool, moe_run, layer, plans)
 
 
+def test_a_summed_combine_has_all_its_rows_in_flight(tool, moe_run):
+    plans = hopper.put_everywhere(SUMMED, hopper.list_plans(moe_run, NARROW.ir))
+    ptx = hopper.compile_with(moe_run, NARROW.ir, plans, "layer.ptx", "--emit=ptx")
+    (code,) = disassemble(tool, ptx).values()
+    before_arithmetic = re.search(r"LDG\.E\.128.*?FFMA", code, re.S)[0]
+    assert before_arithmetic.count("LDG.E.128") == NARROW.k
+
+
 def prepare(tool, moe_run, plan):
     """Gives a module to break, and the names of its wgmma kernels in order of launch."""
     layer = Layer(hidden=448, width=128, experts=2, dtype="bf16", routing="ids")

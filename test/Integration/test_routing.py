@@ -236,6 +236,17 @@ def test_count_that_is_negative_or_passes_the_last_row_is_reported(moe_run):
         assert_fault_is_an_empty_route(moe_run, module, *runs, message)
 
 
+@pytest.mark.parametrize("dtype", ["f32", "bf16"])
+def test_a_dispatchs_counts_are_checked_against_other_rows(moe_run, dtype):
+    f = Function()
+    x, w = f.argument("x", (None, 8), dtype), f.argument("w", (3, 8, 8), dtype)
+    _, counts, _ = f.dispatch(x, f.argument("ids", (None, 2), "i32"), 3)
+    module = compile_ir(moe_run, f.finish(y=f.expert_matmul(x, w, counts)))
+    tensors = {"x": np.ones((70, 8), DTYPES[dtype]), "w": np.ones(w.shape, DTYPES[dtype])}
+    runs = (tensors | {"ids": np.tile(np.int32([0, e]), (70, 1))} for e in (2, -1))
+    assert_fault_is_an_empty_route(moe_run, module, *runs, "a group's count of 70 is out of range")
+
+
 def test_slot_out_of_range_is_reported(moe_run):
     f = Function()
     y = f.combine(f.argument("rows", (None, 8), "f32"), f.argument("slots", (None, 2), "i32"))

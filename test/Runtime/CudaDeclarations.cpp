@@ -73,6 +73,8 @@ static_assert(DeviceCapabilityMinor ==
               int(CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MINOR));
 static_assert(FunctionMaxDynamicSharedBytes ==
               int(CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES));
+static_assert(FunctionSharedPercent ==
+              int(CU_FUNC_ATTRIBUTE_PREFERRED_SHARED_MEMORY_CARVEOUT));
 static_assert(JitErrorLog == int(CU_JIT_ERROR_LOG_BUFFER));
 static_assert(JitErrorLogBytes == int(CU_JIT_ERROR_LOG_BUFFER_SIZE_BYTES));
 static_assert(ErrorUnsupportedPTXVersion ==

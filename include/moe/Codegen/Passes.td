@@ -14,6 +14,16 @@ class MoE_TargetPass<string name> : Pass<name, "::mlir::ModuleOp"> {
     "::mlir::scf::SCFDialect", "::mlir::vector::VectorDialect"];
 }
 
+def AllowApproximationsPass
+    : Pass<"moe-allow-approximations", "::mlir::ModuleOp"> {
+  let summary = "Lets epilogues with 16-bit results use a quick exp and division";
+  let description = [{
+    Needs fused IR. Gives those ops the flag `afn`, which `--moe-expand-math`
+    honours on CUDA. Their error of a few f32 places is lost in the rounding to
+    16 bits. A stage that a selection reads is left as it is.
+  }];
+}
+
 def GeneratePass : MoE_TargetPass<"moe-generate"> {
   let summary = "Generates a kernel for each stage, and the code that runs them";
   let description = [{

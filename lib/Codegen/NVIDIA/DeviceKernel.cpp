@@ -49,7 +49,7 @@ DeviceKernel::DeviceKernel(Host &host, DeviceModule &device, Operation *stage,
              {.integerBits = 32,
               .addressSpace = globalMemory,
               .alignment = MOE_ABI_DEVICE_ALIGNMENT}),
-      device(device), stage(stage), threads(threads) {}
+      device(device), threads(threads) {}
 
 Val DeviceKernel::receive(unsigned) { return kb.addParameter(kb.getI64Type()); }
 
@@ -86,20 +86,16 @@ Ptr DeviceKernel::storeMaps() {
   return array;
 }
 
-void DeviceKernel::awaitEarlierKernels(bool exclusive) {
+void DeviceKernel::awaitEarlierKernels(Handover handover) {
   hasWaited = true;
   if (device.sm < 90 || together)
     return;
-  // An expert matmul lets the next kernel start only when its own inputs are
-  // complete, so that one may read the same counts before it waits.
-  std::array steps{NVVM::GridDepActionKind::launch_dependents,
-                   NVVM::GridDepActionKind::wait};
-  if (auto matmul = dyn_cast<MatmulStageOp>(stage);
-      matmul && matmul.getCounts())
-    std::ranges::reverse(steps);
-  for (NVVM::GridDepActionKind step : steps)
-    if (!exclusive || step == NVVM::GridDepActionKind::wait)
-      NVVM::GriddepcontrolOp::create(kb, step);
+  using NVVM::GridDepActionKind;
+  if (handover == Handover::BeforeWaiting)
+    NVVM::GriddepcontrolOp::create(kb, GridDepActionKind::launch_dependents);
+  NVVM::GriddepcontrolOp::create(kb, GridDepActionKind::wait);
+  if (handover == Handover::AfterWaiting)
+    NVVM::GriddepcontrolOp::create(kb, GridDepActionKind::launch_dependents);
 }
 
 Launch DeviceKernel::finish(Val blocks, int residentBlocks) {

@@ -4,6 +4,7 @@
 #define MOE_LIB_CODEGEN_NVIDIA_DEVICEKERNEL_H
 
 #include "../Kernel.h"
+#include "Handover.h"
 
 namespace moe::nvidia {
 
@@ -53,11 +54,8 @@ public:
   /// Makes `map` a parameter, and gives the address that copies take.
   Val passMap(const TensorMap &map);
 
-  /// From sm_90 on, a kernel starts while the one before it still runs, and
-  /// waits for it before touching memory. It does so first of all, unless it
-  /// places this call itself. If it is `exclusive`, the next starts only once
-  /// its blocks have ended.
-  void awaitEarlierKernels(bool exclusive = false);
+  /// A kernel that does not place this call makes it first of all.
+  void awaitEarlierKernels(Handover handover = Handover::BeforeWaiting);
   /// Has the blocks all run at once, so that they may wait for each other.
   void startTogether() { together = true; }
 
@@ -70,7 +68,6 @@ private:
   Ptr storeMaps();
 
   DeviceModule &device;
-  mlir::Operation *stage;
   int threads;
   int64_t sharedBytes = 0;
   llvm::SmallVector<TensorMap> maps;

@@ -7,6 +7,15 @@ using namespace mlir;
 using namespace moe;
 using namespace moe::nvidia;
 
+RouteOp nvidia::getOwnRoute(MatmulStageOp op) {
+  auto route =
+      op.getCounts() ? op.getCounts().getDefiningOp<RouteOp>() : nullptr;
+  return route && route.getCounts() == op.getCounts() &&
+                 haveSameRows(op, route.getSources())
+             ? route
+             : nullptr;
+}
+
 Vals nvidia::forEachGroup(
     Kernel &kernel, MatmulStageOp op, int height, ArrayRef<Val> initial,
     function_ref<Vals(const RowTile &, Val, const Vals &)> visit) {
@@ -15,7 +24,7 @@ Vals nvidia::forEachGroup(
   TensorRef counts = kernel.getTensor(op.getCounts());
   int64_t experts = counts.shape[0];
   // A caller's counts may be wrong, so their sums are i64.
-  bool isTrusted = op.getCounts().getDefiningOp<RouteOp>();
+  bool isTrusted = getOwnRoute(op);
   Type type = kb.getIntegerType(isTrusted ? 32 : 64);
   auto loadCount = [&](Val expert) {
     return kb.convert(counts.load(expert), type);

@@ -12,6 +12,10 @@ struct RowTile {
   Val expert, firstRow, rows;
 };
 
+/// The route that made both the counts and the rows of a stage, so that its
+/// groups need no check; or null.
+RouteOp getOwnRoute(MatmulStageOp op);
+
 /// A warp goes through the groups, each thread a run of them, and carries some
 /// values. `firstTile` counts the tiles of `height` rows in earlier groups.
 Vals forEachGroup(

@@ -19,6 +19,29 @@ Val nvidia::getBlockIndex(KernelBuilder &kb) {
   return kb.make<NVVM::BlockIdXOp>(kb.getI32Type());
 }
 
+Vals nvidia::inlinePtx(KernelBuilder &kb, StringRef text, StringRef constraints,
+                       ArrayRef<Val> operands, Type result) {
+  return kb.wrap(LLVM::InlineAsmOp::create(
+                     kb, result, kb.materialize(operands), text, constraints,
+                     /*has_side_effects=*/true, /*is_align_stack=*/false,
+                     LLVM::TailCallKind::None, LLVM::AsmDialectAttr(),
+                     ArrayAttr())
+                     ->getResults());
+}
+
+Vals nvidia::pin(ArrayRef<Val> words) {
+  return llvm::map_to_vector(words, [](Val word) {
+    Type type = word.getType();
+    return inlinePtx(word.getBuilder(), "", type.isF32() ? "=f,0" : "=r,0",
+                     word, type)[0];
+  });
+}
+
+void nvidia::keepLoadsAbove(KernelBuilder &kb) {
+  NVVM::SyncWarpOp::create(
+      kb, Value(kb.intrinsic("llvm.nvvm.activemask", kb.getI32Type(), {})[0]));
+}
+
 void nvidia::synchronizeBlock(KernelBuilder &kb) {
   NVVM::Barrier0Op::create(kb);
 }

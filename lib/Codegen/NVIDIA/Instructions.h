@@ -16,6 +16,16 @@ Val getBlockIndex(KernelBuilder &kb);
 /// all its threads.
 Val getWarpIndex(KernelBuilder &kb);
 void synchronizeBlock(KernelBuilder &kb);
+/// Stops ptxas from moving loads down past this point, which it does where
+/// registers are short. Any of a warp's threads may call it.
+void keepLoadsAbove(KernelBuilder &kb);
+
+/// For what has no `nvvm` op. It is never moved or dropped.
+Vals inlinePtx(KernelBuilder &kb, llvm::StringRef text,
+               llvm::StringRef constraints, llvm::ArrayRef<Val> operands,
+               mlir::Type result = nullptr);
+/// Copies of f32 or i32 values that LLVM makes here, and knows nothing about.
+Vals pin(llvm::ArrayRef<Val> words);
 
 /// One warp, all of whose threads make each call together.
 class Warp : public Team {

@@ -63,8 +63,9 @@ public:
       prefetchWeights(block);
     // A router's tallest tile leaves no room for the gate's blocks, which would
     // crowd onto the multiprocessors that come free first.
-    kernel.awaitEarlierKernels(/*exclusive=*/plan.isSliced() &&
-                               &tile == &plan.tiles.front());
+    kernel.awaitEarlierKernels(plan.isSliced() && &tile == &plan.tiles.front()
+                                   ? Handover::AtExit
+                                   : getHandover(op));
     place = findRowTile(kernel, op, tile.rows, block / columnTiles);
     firstColumn = block % columnTiles * resultColumns;
     kb.when(place.rows > 0, [&] {

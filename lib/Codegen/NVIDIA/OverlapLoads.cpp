@@ -95,6 +95,59 @@ static void flatten(KernelBuilder &kb, scf::IfOp branch) {
   branch.erase();
 }
 
+/// Has the users of a load of 16-bit vectors unpack it only after `last`.
+static void unpackAfter(KernelBuilder &kb, Value loaded, Operation *last) {
+  Val packed = kb.wrap(loaded);
+  if (sizeOf(packed.getElementType()) != 2 || packed.getLanes() % 2 != 0)
+    return;
+  kb.setInsertionPointAfter(last);
+  Val words = kb.bitcast(packed, kb.getI32Type());
+  Vals pinned = pin(llvm::map_to_vector(
+      llvm::seq(words.getLanes()), [&](int i) { return kb.lane(words, i); }));
+  loaded.replaceAllUsesExcept(
+      kb.bitcast(kb.fromLanes(pinned), packed.getElementType()),
+      Value(words).getDefiningOp());
+}
+
+/// In a block's runs of loads and arithmetic, moves all that uses a loaded
+/// float to the end.
+static void putLoadsFirst(KernelBuilder &kb, Block &block) {
+  SetVector<Operation *> waiting;
+  SetVector<Value> loaded;
+  Operation *last = nullptr;
+  auto endRun = [&] {
+    for (Operation *op : llvm::reverse(waiting))
+      op->moveAfter(last);
+    for (Value value : loaded)
+      unpackAfter(kb, value, last);
+    if (loaded.size() > 1) {
+      kb.setInsertionPointAfter(last);
+      keepLoadsAbove(kb);
+    }
+    waiting.clear();
+    loaded.clear();
+  };
+  for (Operation *op : llvm::to_vector(llvm::make_pointer_range(block))) {
+    bool waits = llvm::any_of(op->getOperands(), [&](Value operand) {
+      return loaded.contains(operand) ||
+             waiting.contains(operand.getDefiningOp());
+    });
+    bool isArithmetic = isPure(op) && !op->getNumRegions() &&
+                        !op->hasTrait<OpTrait::IsTerminator>();
+    if (waits && isArithmetic) {
+      waiting.insert(op);
+    } else if (!waits && (isArithmetic || isRedirectable(*op))) {
+      last = op;
+      if (!isArithmetic &&
+          isa<FloatType>(getElementTypeOrSelf(op->getResult(0))))
+        loaded.insert(op->getResult(0));
+    } else {
+      endRun();
+    }
+  }
+  endRun();
+}
+
 void nvidia::overlapLoads(KernelBuilder &kb, function_ref<void()> emit) {
   // An op that nothing uses marks the place.
   Operation *before = Value(kb.i32(0)).getDefiningOp();
@@ -113,6 +166,10 @@ void nvidia::overlapLoads(KernelBuilder &kb, function_ref<void()> emit) {
       continue;
     for (scf::IfOp branch : branches)
       flatten(kb, branch);
+    // A loop that is left with one trip is replaced by its body.
+    Block *unrolled =
+        trips->ult(2 * mostUnrolled) ? loop->getBlock() : loop.getBody();
     (void)loopUnrollByFactor(loop, trips->getLimitedValue(mostUnrolled));
+    putLoadsFirst(kb, *unrolled);
   }
 }

@@ -15,6 +15,8 @@ static constexpr double multiprocessors = 132, tensorRate = 700e6;
 static constexpr double memoryRate = 3.0e6, memoryLatency = 0.9;
 static constexpr double cacheRate = 7.5e6, cacheRateOfOne = 65e3;
 static constexpr double usableCacheBytes = 36e6;
+/// A block sums this many rows of a band at once, in this time.
+static constexpr double summedRows = 64, summingTime = 0.9;
 static constexpr double launchTime = 2, unchainedLaunchTime = 8;
 /// For each element of a result, when both consumers share the work.
 static constexpr double storeTime = 50e-6, instructionTime = 8e-6;
@@ -44,7 +46,7 @@ struct Groups {
 /// The work of one tile, on average.
 struct TileWork {
   double tensorTime = 0, epilogueTime = 0, loadedBytes = 0, memoryBytes = 0;
-  double steps = 0;
+  double steps = 0, summingTime = 0;
 };
 } // namespace
 
@@ -110,7 +112,8 @@ static double timeRound(const TileWork &work, const Plan &plan,
   double tile = plan.style == Plan::PingPong
                     ? std::max(multiply, multiply / 2 + work.epilogueTime)
                     : multiply + work.epilogueTime;
-  return std::max(tile, blocks * work.memoryBytes / memoryRate);
+  return std::max(
+      {tile, work.summingTime, blocks * work.memoryBytes / memoryRate});
 }
 
 double nvidia::hopper::estimateTime(const Stage &stage, const Plan &plan,
@@ -137,6 +140,7 @@ double nvidia::hopper::estimateTime(const Stage &stage, const Plan &plan,
   }
   if (plan.waveRows) {
     bytes = getSummedBytes(stage, plan, groups);
+    work.summingTime = rows * columnTiles / tiles / summedRows * summingTime;
     time += unchainedLaunchTime - launchTime -
             getSpilled(getResultBytes(stage, rows)) / memoryRate;
   }

@@ -10,16 +10,6 @@ using namespace moe;
 using namespace moe::nvidia;
 using namespace moe::nvidia::hopper;
 
-static Vals inlinePtx(KernelBuilder &kb, StringRef text, StringRef constraints,
-                      ArrayRef<Val> operands, Type result = nullptr) {
-  return kb.wrap(LLVM::InlineAsmOp::create(
-                     kb, result, kb.materialize(operands), text, constraints,
-                     /*has_side_effects=*/true, /*is_align_stack=*/false,
-                     LLVM::TailCallKind::None, LLVM::AsmDialectAttr(),
-                     ArrayAttr())
-                     ->getResults());
-}
-
 Val hopper::getBlockCount(KernelBuilder &kb) {
   return kb.make<NVVM::GridDimXOp>(kb.getI32Type());
 }
@@ -191,12 +181,6 @@ void hopper::commitProducts(KernelBuilder &kb) {
 
 void hopper::awaitProducts(KernelBuilder &kb, int pending) {
   NVVM::WgmmaWaitGroupSyncOp::create(kb, pending);
-}
-
-Vals hopper::pin(ArrayRef<Val> sums) {
-  return llvm::map_to_vector(sums, [](Val sum) {
-    return inlinePtx(sum.getBuilder(), "", "=f,0", sum, sum.getType())[0];
-  });
 }
 
 void hopper::releaseIncrement(Ptr counter) {

@@ -73,14 +73,12 @@ struct Slab {
 /// thread's N / 2 sums, number i is row 16 warp + lane / 4 + 8 (i / 2 % 2) and
 /// column 8 (i / 4) + 2 (lane % 4) + i % 2.
 Vals multiplySlabs(const Slab &a, const Slab &b, llvm::ArrayRef<Val> sums);
-/// Precedes `multiplySlabs` on sums that other instructions have touched.
+/// Precedes `multiplySlabs` on sums that other instructions have touched. LLVM
+/// does not know that these calls touch the sums, so `pin` them round a run.
 void beginProducts(KernelBuilder &kb);
 void commitProducts(KernelBuilder &kb);
 /// Waits until at most `pending` groups of products are in flight.
 void awaitProducts(KernelBuilder &kb, int pending);
-/// Keeps LLVM from moving work on `sums` across the calls above, which it does
-/// not know to touch them.
-Vals pin(llvm::ArrayRef<Val> sums);
 
 /// Adds 1, and publishes to the GPU the writes that came before.
 void releaseIncrement(Ptr counter);

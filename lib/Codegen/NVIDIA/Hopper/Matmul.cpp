@@ -9,8 +9,6 @@
 #include "Matmul.h"
 #include "Epilogue.h"
 #include "Summation.h"
-#include "moe/Transforms/Passes.h"
-#include "moe/Transforms/Views.h"
 
 using namespace mlir;
 using namespace moe;
@@ -37,19 +35,6 @@ static Registers shareRegisters(const Stage &stage, const Plan &plan) {
   if (plan.waveRows)
     return {128, 40, 192, 88};
   return stage.copiesRows ? Registers{168, 88, 208} : Registers{168, 40, 232};
-}
-
-/// Whether the counts and weights are complete before the last kernel is. An
-/// expert matmul has waited for all earlier kernels before it lets us start.
-static bool canLoadWeightsEarly(MatmulStageOp op) {
-  if (!op.getCounts() || !op.getCounts().getDefiningOp<RouteOp>())
-    return false;
-  auto last = op.getLhs().getDefiningOp<MatmulStageOp>();
-  return last && getNextStage(last) == op &&
-         last.getCounts() == op.getCounts() &&
-         llvm::all_of(op.getWeights(), [](Value weights) {
-           return isa<BlockArgument>(getViewRoot(weights));
-         });
 }
 
 static std::string nameRole(const Plan &plan) {
@@ -124,9 +109,9 @@ private:
       });
     });
     bool isEarly =
-        !plan.chained && !plan.waveRows && canLoadWeightsEarly(stage.op);
+        !plan.chained && !plan.waveRows && canReadWeightsEarly(stage.op);
     if (!isEarly)
-      kernel.awaitEarlierKernels();
+      kernel.awaitEarlierKernels(getHandover(stage.op));
     kb.when(equal(warp, 0), [&] {
       if (isEarly)
         fenceGpu(kb);
@@ -134,7 +119,8 @@ private:
     });
     synchronizeBlock(kb);
     if (isEarly)
-      kb.when(differ(warp, weightsWarp), [&] { kernel.awaitEarlierKernels(); });
+      kb.when(differ(warp, weightsWarp),
+              [&] { kernel.awaitEarlierKernels(getHandover(stage.op)); });
   }
 
   /// A chained tile takes all the columns of one stage and then of the next.
@@ -183,7 +169,9 @@ private:
           equal(group, getConsumer()), [&] { takeWhole(tile, column); },
           [&] { ring.skip(product.steps); });
     };
-    walk.forEach(visit, [&](Val band) { summation->announce(band); });
+    walk.forEach(visit, [&](Val band) { summation->leaveBand(band); });
+    if (summation)
+      summation->announce();
     if (plan.style != Plan::Decode)
       awaitStores(kb);
   }
@@ -219,15 +207,20 @@ private:
 
   void takeWhole(const RowTile &tile, Val column) {
     turns.await(getConsumer());
-    kb.specialize(
-        ceilDiv(tile.rows, side), 1, plan.rows / side, [&](int blocks) {
-          Vals sums =
-              product.multiply(0, blocks, [&] { turns.pass(getConsumer()); });
-          size_t each = sums.size() / blocks;
-          for (int block = 0; block < blocks; ++block)
-            write(ArrayRef(sums).slice(block * each, each), tile, block * side,
-                  getFirstColumn(product, column));
-        });
+    kb.specialize(ceilDiv(tile.rows, side), 1, plan.rows / side,
+                  [&](int blocks) {
+                    Vals sums = product.multiply(0, blocks, [&] {
+                      turns.pass(getConsumer());
+                      // By now the last tile's stores have landed, so this is
+                      // quick.
+                      if (summation)
+                        summation->announce();
+                    });
+                    size_t each = sums.size() / blocks;
+                    for (int block = 0; block < blocks; ++block)
+                      write(ArrayRef(sums).slice(block * each, each), tile,
+                            block * side, getFirstColumn(product, column));
+                  });
   }
 
   void takeHalf(const RowTile &tile, Val own) {

@@ -115,10 +115,15 @@ SharedLayout::SharedLayout(const Stage &stage, const Plan &plan) {
   int64_t stepBytes = int64_t(plan.getSlabs()) * plan.getSlabBytes();
   int64_t spare = (decodes ? halfBytes : wholeBytes) - keptBytes -
                   int64_t(warps) * stagingBytes - barrierBytes - tableBytes;
-  stages = int(std::clamp<int64_t>(spare / stepBytes, 0, mostStages));
   // With a second box, a warp fills one while the other is being stored.
-  if (storesBoxes && spare - stages * stepBytes >= int64_t(warps) * boxBytes)
+  constexpr int enoughStages = 4;
+  int64_t withBoxes = spare - int64_t(warps) * boxBytes;
+  if (storesBoxes && withBoxes / stepBytes >=
+                         std::min<int64_t>(spare / stepBytes, enoughStages)) {
     stagingBytes += boxBytes;
+    spare = withBoxes;
+  }
+  stages = int(std::clamp<int64_t>(spare / stepBytes, 0, mostStages));
 
   kept = stages * stepBytes;
   staging = kept + keptBytes;

@@ -2,6 +2,7 @@
 
 #include "Stage.h"
 #include "../../RowStage.h"
+#include "../Groups.h"
 #include "moe/Transforms/Lanes.h"
 #include "moe/Transforms/Passes.h"
 #include "moe/Transforms/Views.h"
@@ -101,8 +102,7 @@ static bool readsOwnRoute(Operation *user, Value slots) {
 }
 
 RowStageOp Stage::getSummable() const {
-  auto route =
-      op.getCounts() ? op.getCounts().getDefiningOp<RouteOp>() : nullptr;
+  RouteOp route = getOwnRoute(op);
   auto next = dyn_cast_or_null<RowStageOp>(getNextStage(op));
   if (!route || route.getByChoice() || !next || !finishesInRegisters ||
       width % chunkElements != 0 || getIndependentWidth(next) != width ||

@@ -15,17 +15,27 @@ static constexpr int lanes = 8;
 Summation::Summation(DeviceKernel &kernel, const Stage &stage, const Plan &plan,
                      const TileWalk &walk)
     : kernel(kernel), kb(kernel.kb), stage(stage), plan(plan), walk(walk),
-      combine(stage.getSummable()),
-      route(stage.op.getCounts().getDefiningOp<RouteOp>()), warp(kb),
-      counters(kernel.pass(kernel.host.getScratch().as(kb.getI32Type()))) {
+      combine(stage.getSummable()), route(getOwnRoute(stage.op)), warp(kb),
+      counters(kernel.pass(kernel.host.getScratch().as(kb.getI32Type()))),
+      bandsLeft(kb.variable(kb.i32(0))),
+      bandsAnnounced(kb.variable(kb.i32(0))) {
   kernel.startTogether();
 }
 
-void Summation::announce(Val band) const {
-  awaitStores(kb);
-  fenceGlobalProxy(kb);
-  warp.synchronize(); // The last rows of a group were stored by all threads.
-  onLeader(kb, [&] { releaseIncrement(counters + band); });
+void Summation::leaveBand(Val band) const { bandsLeft.store(band + 1); }
+
+void Summation::announce() const {
+  Val first = bandsAnnounced.load(), end = bandsLeft.load();
+  bandsAnnounced.store(end);
+  kb.when(first < end, [&] {
+    awaitStores(kb);
+    fenceGlobalProxy(kb);
+    warp.synchronize(); // The last rows of a group were stored by all threads.
+    onLeader(kb, [&] {
+      kb.forEach({first, end},
+                 [&](Val band) { releaseIncrement(counters + band); });
+    });
+  });
 }
 
 void Summation::run(Val group) const {

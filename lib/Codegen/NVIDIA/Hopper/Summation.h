@@ -23,8 +23,10 @@ public:
     return plan.getMostWaves(stage) * plan.getColumnTiles(stage);
   }
 
-  /// Each consumer warp says that it has stored its part of a band.
-  void announce(Val band) const;
+  /// A consumer warp has started all its stores of a band.
+  void leaveBand(Val band) const;
+  /// It waits for them, and tells the other blocks of the bands it has left.
+  void announce() const;
   /// All the work of warpgroup `group`.
   void run(Val group) const;
 
@@ -40,7 +42,7 @@ private:
   RowStageOp combine;
   mutable RouteOp route;
   Warp warp;
-  Ptr counters;
+  Ptr counters, bandsLeft, bandsAnnounced;
 };
 
 } // namespace moe::nvidia::hopper
