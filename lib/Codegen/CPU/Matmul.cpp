@@ -39,8 +39,9 @@ class MatmulTask {
 public:
   MatmulTask(Host &host, MatmulStageOp op, const MatmulPlan &plan,
              const PackedArguments &packing)
-      : schedule(host, op, plan), scratch(schedule.scratch), task(host, op),
-        kb(task.kb), op(op), plan(plan), tile(plan.tile),
+      : schedule(host, op, plan, packing.isPacked(host, op)),
+        scratch(schedule.scratch), task(host, op), kb(task.kb), op(op),
+        plan(plan), tile(plan.tile),
         memory(task.pass(host.getScratch() + scratch.firstThread) +
                task.getThread() * task.pass(scratch.threadBytes)),
         sums((memory + task.pass(scratch.sums)).as(kb.getF32Type())),
@@ -123,7 +124,7 @@ private:
 
   void multiplyInPasses(const Item &item, const Strip &next,
                         const Tiling &tiling, Val lastBlock) {
-    Val passUnits = weights.getPassUnits(item.strip);
+    Val passUnits = weights.getPassUnits(item.strip, item.block.rows);
     Val needsRows = plan.keepsRows ? differ(item.blockNumber, lastBlock) : 1;
     kb.forEach({0, plan.units, passUnits}, [&](Val unit) {
       DepthPass pass{item.strip, next, unit, min(passUnits, plan.units - unit)};

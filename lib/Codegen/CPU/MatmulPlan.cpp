@@ -45,6 +45,8 @@ MatmulPlan::MatmulPlan(MatmulStageOp op, const Isa &isa)
                       : passUnits;
   maxStripPanels = 64;
   tallStripPanels = 8;
-  repackUnits = layout == Layout::OutIn ? passUnits : 2 * maxStripPanels;
+  // [in, out] weights are scattered as they are repacked, which is quick only
+  // in L1.
+  repackUnits = layout == Layout::OutIn ? passUnits : 16;
   shortRows = op.getBatchInvariant() ? 0 : 4;
 }

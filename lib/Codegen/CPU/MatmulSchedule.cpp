@@ -17,6 +17,8 @@ static constexpr int64_t scratchBudget = 24 << 20;
 /// depend on where a group is cut.
 static constexpr int64_t leastBlockRows = 16;
 
+static constexpr int64_t tallBlockRows = 32;
+
 MatmulScratch::MatmulScratch(Host &host, MatmulStageOp op,
                              const MatmulPlan &plan) {
   const TileShape &tile = plan.tile;
@@ -73,7 +75,7 @@ static std::pair<Val, Val> listBlocks(Task &task, MatmulStageOp op,
 }
 
 MatmulSchedule::MatmulSchedule(Host &host, MatmulStageOp op,
-                               const MatmulPlan &plan)
+                               const MatmulPlan &plan, Val isPacked)
     : scratch(host, op, plan) {
   blocks = host.getScratch().as(host.kb.getI32Type());
   Ptr summary = host.kb.allocate(host.kb.getI64Type(), 2);
@@ -88,10 +90,18 @@ MatmulSchedule::MatmulSchedule(Host &host, MatmulStageOp op,
   });
 
   Val count = summary.load();
-  Val tallest = roundUp((summary + 1).load(), plan.tile.rowQuantum);
+  Val height = (summary + 1).load(),
+      tallest = roundUp(height, plan.tile.rowQuantum);
   Val threads = host.getInteger(offsetof(MoeAbiCall, threads));
   Val widest = min(min(scratch.stripRows / tallest, plan.maxStripPanels),
                    max(count * plan.panels / (threads * itemsPerThread), 1));
+  if (plan.layout == Layout::InOut) {
+    // A strip shares `repackUnits`. Taller blocks want them for deeper passes.
+    Val repacks = equal(host.kb.i64(isPacked), 0) & (height > plan.shortRows);
+    Val leastUnits = select(height > tallBlockRows, 4, 2);
+    widest =
+        select(repacks, min(widest, plan.repackUnits / leastUnits), widest);
+  }
   stripPanels = ceilDiv(plan.panels, ceilDiv(plan.panels, widest));
   strips = ceilDiv(plan.panels, stripPanels);
   items = count * strips;

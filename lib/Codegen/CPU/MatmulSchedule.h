@@ -29,7 +29,8 @@ struct MatmulScratch {
 /// What the host decides for one call. Item i is strip i % strips of block
 /// i / strips, so neighbouring items share their rows.
 struct MatmulSchedule {
-  MatmulSchedule(Host &host, MatmulStageOp op, const MatmulPlan &plan);
+  MatmulSchedule(Host &host, MatmulStageOp op, const MatmulPlan &plan,
+                 Val isPacked);
 
   MatmulScratch scratch;
   Ptr blocks;

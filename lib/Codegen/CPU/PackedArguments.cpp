@@ -71,6 +71,11 @@ PackedArguments::find(MatmulStageOp op, Value weights) const {
   return std::nullopt;
 }
 
+Val PackedArguments::isPacked(Host &host, MatmulStageOp op) const {
+  return stages.contains(op) ? host.getInteger(offsetof(MoeAbiCall, packed))
+                             : 0;
+}
+
 void PackedArguments::defineEntryPoints(ModuleOp module,
                                         StringRef prefix) const {
   Type pointer = LLVM::LLVMPointerType::get(module.getContext());

@@ -4,6 +4,7 @@
 #ifndef MOE_LIB_CODEGEN_CPU_PACKEDARGUMENTS_H
 #define MOE_LIB_CODEGEN_CPU_PACKEDARGUMENTS_H
 
+#include "../Host.h"
 #include "MatmulPlan.h"
 
 #include "mlir/Dialect/Func/IR/FuncOps.h"
@@ -22,6 +23,8 @@ public:
     int64_t offset, matrixBytes;
   };
   std::optional<Place> find(MatmulStageOp op, mlir::Value weights) const;
+  /// 1 if the weights of a stage are packed in this call, and otherwise 0.
+  Val isPacked(Host &host, MatmulStageOp op) const;
 
   /// For each argument, the size of one packed matrix, or 0.
   llvm::ArrayRef<int64_t> getMatrixBytes() const { return matrixBytes; }

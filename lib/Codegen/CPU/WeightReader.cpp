@@ -15,8 +15,7 @@ WeightReader::WeightReader(Kernel &kernel, MatmulStageOp op,
     if (std::optional<PackedArguments::Place> place = packing.find(op, weights))
       places.push_back(*place);
   if (!places.empty())
-    packed = differ(
-        kernel.pass(kernel.host.getInteger(offsetof(MoeAbiCall, packed))), 0);
+    packed = differ(kernel.pass(packing.isPacked(kernel.host, op)), 0);
 }
 
 WeightReader::Chunk WeightReader::getChunk(const DepthPass &pass, Val i) {
@@ -79,13 +78,18 @@ std::array<Ptr, 2> WeightReader::getRepacked(Val i, Val units) const {
   return {first, first.plusBytes(vectorBytes)};
 }
 
-// [in, out] weights are repacked for the whole strip at once, so that long runs
-// of each of their rows are read together.
-Val WeightReader::getPassUnits(const Strip &strip) const {
-  if (plan.layout == Layout::OutIn)
-    return plan.passUnits;
-  return select(packed, plan.passUnits,
-                min(plan.repackUnits / strip.panels, plan.passUnits));
+Val WeightReader::getPassUnits(const Strip &strip, Val rows) const {
+  // Fewer rows leave room for longer passes, and so longer streams of weights.
+  Val whenPacked = plan.passUnits;
+  if (plan.keepsRows)
+    whenPacked = ceilDiv(plan.units, ceilDiv(rows * plan.units,
+                                             plan.blockRows * plan.passUnits));
+  // [in, out] weights are repacked for the whole strip at once, so that runs of
+  // each of their rows are read together.
+  return select(packed, whenPacked,
+                plan.layout == Layout::OutIn
+                    ? plan.passUnits
+                    : min(plan.repackUnits / strip.panels, plan.passUnits));
 }
 
 void WeightReader::beginPass(const DepthPass &pass) {

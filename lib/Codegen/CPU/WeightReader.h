@@ -38,7 +38,7 @@ public:
   /// Whether this call's weights are packed.
   Val isPacked() const { return packed; }
 
-  Val getPassUnits(const Strip &strip) const;
+  Val getPassUnits(const Strip &strip, Val rows) const;
   void beginPass(const DepthPass &pass);
   /// Readies panel `i` of the pass for a block of `tiles` tiles.
   PanelSource readPanel(const DepthPass &pass, Val i, Val tiles);
