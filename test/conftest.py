@@ -44,7 +44,7 @@ class Runner:
     def tool(self, name, *args, status=0):
         """Runs any tool where it can see the target's device."""
         emulate = None
-        if self.target != "cpu" and not REAL_GPU:
+        if self.target.startswith("cuda") and not REAL_GPU:
             arch = self.target.partition(":")[2] or EMULATED_ARCH
             emulate = ("--arch", arch, *self.emulator_options)
         return run_tool(name, *args, status=status, emulate=emulate)
