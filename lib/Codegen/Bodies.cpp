@@ -155,8 +155,8 @@ Vals moe::emitBody(Kernel &kernel, Block &body, ArrayRef<Val> arguments,
   return BodyEmitter(kernel, position).emit(body, arguments);
 }
 
-Val moe::emitEpilogue(Kernel &kernel, MatmulStageOp op, ArrayRef<Val> sums,
-                      const OutputPlace &place) {
+Vals moe::emitEpilogue(Kernel &kernel, MatmulStageOp op, ArrayRef<Val> sums,
+                       const OutputPlace &place) {
   Val source = 0;
   if (op.getSources())
     source = kernel.getTensor(op.getSources()).load(place.row);
@@ -168,11 +168,41 @@ Val moe::emitEpilogue(Kernel &kernel, MatmulStageOp op, ArrayRef<Val> sums,
   for (auto [input, map] :
        llvm::zip_equal(op.getIns(), op.getIndexingMapsArray()))
     arguments.push_back(position.load(kernel.getTensor(input), map));
-  return emitBody(kernel, *op.getBody(), arguments, position).front();
+  return emitBody(kernel, *op.getBody(), arguments, position);
+}
+
+void moe::storeElements(Kernel &kernel, MatmulStageOp op, ArrayRef<Val> yielded,
+                        const OutputPlace &place) {
+  using Output = MatmulStageOp::Output;
+  for (const Output &output : op.getOutputs()) {
+    if (output.kind == Output::RowSums)
+      continue;
+    TensorRef result = kernel.getTensor(output.tensor);
+    ArrayRef<Val> values =
+        yielded.slice(output.firstValue, output.countValues());
+    if (output.kind == Output::Whole || !op.getInterleaved()) {
+      for (auto [part, value] : llvm::enumerate(values))
+        result.store({place.row, place.column + part * op.getWidth()}, value);
+      continue;
+    }
+    int lanes = values[0].getLanes();
+    result.store({place.row, place.column * 2},
+                 lanes == 1 ? kernel.kb.fromLanes(values)
+                            : kernel.kb.shuffle(values[0], values[1], 2 * lanes,
+                                                [&](int i) {
+                                                  return i % 2 * lanes + i / 2;
+                                                }));
+  }
 }
 
 Ptr moe::getLhsRow(Kernel &kernel, MatmulStageOp op, Val row) {
   if (op.getSources())
     row = kernel.getTensor(op.getSources()).load(row) / op.getK();
   return kernel.getTensor(op.getLhs()).at(row);
+}
+
+Ptr moe::getFactorRow(Kernel &kernel, OuterProductOp op, Side side, Val row) {
+  if (op.gathers(side))
+    row = kernel.getTensor(op.getSources()).load(row) / op.getK();
+  return kernel.getTensor(op.getFactor(side)).at(row);
 }

@@ -35,12 +35,19 @@ struct OutputPlace {
 };
 
 /// Emits a stage's epilogue on one value for each product, whose lanes are
-/// neighbouring columns, and returns the result's elements.
-Val emitEpilogue(Kernel &kernel, MatmulStageOp op, llvm::ArrayRef<Val> sums,
-                 const OutputPlace &place);
+/// neighbouring columns, and returns what it yields.
+Vals emitEpilogue(Kernel &kernel, MatmulStageOp op, llvm::ArrayRef<Val> sums,
+                  const OutputPlace &place);
+
+/// Writes what the epilogue has yielded to each result but those of row sums.
+void storeElements(Kernel &kernel, MatmulStageOp op,
+                   llvm::ArrayRef<Val> yielded, const OutputPlace &place);
 
 /// The address of the row of `lhs` that a stage's row reads.
 Ptr getLhsRow(Kernel &kernel, MatmulStageOp op, Val row);
+
+/// The address of the row of one operand that a term of the sums reads.
+Ptr getFactorRow(Kernel &kernel, OuterProductOp op, Side side, Val row);
 
 } // namespace moe
 

@@ -20,6 +20,7 @@ moe_add_library(MoECodegen
   CPU/MatmulSchedule.cpp
   CPU/Microkernel.cpp
   CPU/PackedArguments.cpp
+  CPU/OuterProduct.cpp
   CPU/PackWeights.cpp
   CPU/ShortBlock.cpp
   CPU/Task.cpp
@@ -44,6 +45,7 @@ moe_add_library(MoECodegen
   NVIDIA/Matmul.cpp
   NVIDIA/MatmulPlan.cpp
   NVIDIA/Multiplier.cpp
+  NVIDIA/OuterProduct.cpp
   NVIDIA/OverlapLoads.cpp
   NVIDIA/Plans.cpp
   NVIDIA/Routing.cpp

@@ -61,8 +61,9 @@ static void defineEntryPoints(ModuleOp output, func::FuncOp function,
 
   Host host(output, "moe_run_" + std::to_string(number), function, backend);
   for (Operation &op : function.front())
-    TypeSwitch<Operation *>(&op).Case<MatmulStageOp, RowStageOp, RouteOp>(
-        [&](auto stage) { backend.run(host, stage); });
+    TypeSwitch<Operation *>(&op)
+        .Case<MatmulStageOp, OuterProductOp, RowStageOp, RouteOp>(
+            [&](auto stage) { backend.run(host, stage); });
   host.kb.finish();
 }
 

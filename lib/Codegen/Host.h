@@ -27,6 +27,7 @@ public:
   virtual Val getScratchBytes(Host &host, mlir::Operation *stage) { return 0; }
 
   virtual void run(Host &host, MatmulStageOp op) = 0;
+  virtual void run(Host &host, OuterProductOp op) = 0;
   virtual void run(Host &host, RowStageOp op) = 0;
   virtual void run(Host &host, RouteOp op) = 0;
 

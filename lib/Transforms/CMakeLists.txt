@@ -4,7 +4,9 @@ moe_add_library(MoETransforms
   DeadRows.cpp
   Decompose.cpp
   DecomposeGate.cpp
+  Differentiate.cpp
   Epilogues.cpp
+  Expansions.cpp
   Extent.cpp
   FormMatmulStages.cpp
   FormRowStages.cpp

@@ -84,7 +84,8 @@ static LogicalResult sliceRootDirectly(tensor::ExtractSliceOp slice,
 static LogicalResult sliceProduct(tensor::ExtractSliceOp slice,
                                   PatternRewriter &rewriter) {
   auto op = slice.getSource().getDefiningOp<MatmulStageOp>();
-  if (!op || !isOnlySliced(op) || !op.getOps<PositionOp>().empty())
+  if (!op || !op.hasPlainResult() || !isOnlySliced(op.getResult(0)) ||
+      !op.getOps<PositionOp>().empty())
     return rewriter.notifyMatchFailure(slice, "not of a sliced product");
   rewriter.setInsertionPointAfter(op);
   StageOperands operands(op);
@@ -95,14 +96,15 @@ static LogicalResult sliceProduct(tensor::ExtractSliceOp slice,
                            getWidthAxis(op.getLayout(), rank));
   for (auto [input, map] : llvm::zip_equal(operands.ins, operands.maps))
     input = sliceOperand(rewriter, slice, input, map, MatmulStageOp::Column);
-  Type type = op.getType().clone(
-      {op.getType().getDimSize(0), slice.getType().getDimSize(1)});
+  Type type = slice.getSourceType().clone(
+      {slice.getSourceType().getDimSize(0), slice.getType().getDimSize(1)});
   auto epilogue = [&](ValueRange sums, ValueRange ins) {
     return inlineBody(rewriter, *op.getBody(),
                       llvm::to_vector(llvm::concat<Value>(sums, ins)));
   };
-  replaceSlice(rewriter, slice,
-               operands.build(rewriter, op.getLoc(), type, epilogue));
+  replaceSlice(
+      rewriter, slice,
+      operands.build(rewriter, op.getLoc(), type, epilogue).getResult(0));
   return success();
 }
 

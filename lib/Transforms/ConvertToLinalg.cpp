@@ -1,6 +1,7 @@
 // The reference: lowers a layer to upstream ops in the plainest way.
 
 #include "Decompose.h"
+#include "Expansions.h"
 
 #include "moe/Transforms/Passes.h"
 
@@ -17,6 +18,9 @@ namespace moe {
 using namespace mlir;
 using namespace moe;
 using Values = GenericBuilder::Values;
+
+static constexpr StringLiteral differentRows =
+    "the operands of an op differ in their number of rows";
 
 static Value getHeight(GenericBuilder &b, Value tensor) {
   return b.createOrFold<tensor::DimOp>(tensor, 0);
@@ -55,8 +59,7 @@ static void assertSizesAgree(GenericBuilder &b, linalg::LinalgOp op) {
       Value size =
           linalg::createOrFoldDimOp(b, b.getLoc(), operand.get(), dimension);
       if (auto [first, isNew] = extents.try_emplace(loop, size); !isNew)
-        assertEqual(b, first->second, size,
-                    "the operands of an op differ in their number of rows");
+        assertEqual(b, first->second, size, differentRows);
     }
   }
 }
@@ -195,30 +198,82 @@ static Value multiplyGroup(GenericBuilder &b, ExpertMatmulOp op, Value expert,
   });
 }
 
+namespace {
+/// One expert's rows.
+struct Group {
+  Value slice(GenericBuilder &b, Value rows) const {
+    OpFoldResult zero = b.getIndexAttr(0), one = b.getIndexAttr(1);
+    return tensor::ExtractSliceOp::create(b, rows, {start, zero},
+                                          {count, b.size(rows, 1)}, {one, one});
+  }
+  Value expert, start, count;
+};
+} // namespace
+
+/// Carries a tensor through `update` for each group of `rows` that has any.
+static Value forEachGroup(GenericBuilder &b, Value rows, Value counts,
+                          Value initial,
+                          function_ref<Value(const Group &, Value)> update) {
+  auto runExpert = [&](Value expert, ValueRange state) -> Values {
+    Group group{expert, state[1], b.toIndex(b.at(counts, expert))};
+    Value left = b.subtract(getHeight(b, rows), group.start);
+    assertWithin(b, group.count, b.index(0), left,
+                 "a count is negative or passes the last row");
+    return {b.when(
+                b.less(b.index(0), group.count),
+                [&] { return update(group, state[0]); }, state[0]),
+            b.add(group.start, group.count)};
+  };
+  return b.loop(getHeight(b, counts), {initial, b.index(0)}, runExpert)[0];
+}
+
 static Values lower(GenericBuilder &b, ExpertMatmulOp op) {
   Value rows = op.getRows();
   OpFoldResult zero = b.getIndexAttr(0), one = b.getIndexAttr(1);
   OpFoldResult width = b.getIndexAttr(op.getType().getDimSize(1));
-  auto runExpert = [&](Value expert, ValueRange state) -> Values {
-    Value result = state[0], start = state[1];
-    Value count = b.toIndex(b.at(op.getCounts(), expert));
-    Value left = b.subtract(getHeight(b, rows), start);
-    assertWithin(b, count, b.index(0), left,
-                 "a count is negative or passes the last row");
-    auto multiply = [&]() -> Value {
-      Value group = tensor::ExtractSliceOp::create(
-          b, rows, {start, zero}, {count, b.size(rows, 1)}, {one, one});
-      return tensor::InsertSliceOp::create(
-          b, multiplyGroup(b, op, expert, group), result, {start, zero},
-          {count, width}, {one, one});
-    };
-    return {b.when(b.less(b.index(0), count), multiply, result),
-            b.add(start, count)};
+  auto multiply = [&](const Group &group, Value result) -> Value {
+    Value product = multiplyGroup(b, op, group.expert, group.slice(b, rows));
+    return tensor::InsertSliceOp::create(b, product, result,
+                                         {group.start, zero},
+                                         {group.count, width}, {one, one});
   };
   Value zeros = b.filled({b.size(rows, 0), width},
                          b.getZeroAttr(op.getType().getElementType()));
-  Value experts = getHeight(b, op.getCounts());
-  return {b.loop(experts, {zeros, b.index(0)}, runExpert)[0]};
+  return {forEachGroup(b, rows, op.getCounts(), zeros, multiply)};
+}
+
+static Value sumOuterProducts(GenericBuilder &b, Value lhs, Value rhs,
+                              Type element) {
+  auto indexBy = [&](ArrayRef<unsigned> loops) {
+    return AffineMap::getMultiDimMapWithTargets(3, loops, b.getContext());
+  };
+  ArrayAttr maps = b.getAffineMapArrayAttr(
+      {indexBy({1, 0}), indexBy({1, 2}), indexBy({0, 2})});
+  SmallVector<OpFoldResult> sizes{b.size(lhs, 1), b.size(rhs, 1)};
+  Value zeros = b.filled(sizes, b.getF32FloatAttr(0));
+  Value sums =
+      linalg::ContractOp::create(b, zeros.getType(), {lhs, rhs}, zeros, maps)
+          .getResult(0);
+  return b.map(sizes, element, {sums},
+               [&](ValueRange in) { return b.convert(in[0], element); });
+}
+
+static Values lower(GenericBuilder &b, OuterProductOp op) {
+  Value lhs = op.getLhs(), rhs = op.getRhs();
+  assertEqual(b, getHeight(b, lhs), getHeight(b, rhs), differentRows);
+  Type element = op.getType().getElementType();
+  if (!op.getCounts())
+    return {sumOuterProducts(b, lhs, rhs, element)};
+  OpFoldResult zero = b.getIndexAttr(0), one = b.getIndexAttr(1);
+  SmallVector<OpFoldResult> sizes = b.sizes(op);
+  auto multiply = [&](const Group &group, Value result) -> Value {
+    Value left = group.slice(b, lhs), right = group.slice(b, rhs);
+    return tensor::InsertSliceOp::create(
+        b, sumOuterProducts(b, left, right, element), result,
+        {group.expert, zero, zero}, {one, sizes[1], sizes[2]}, {one, one, one});
+  };
+  Value zeros = b.filled(sizes, b.getZeroAttr(element));
+  return {forEachGroup(b, lhs, op.getCounts(), zeros, multiply)};
 }
 
 static void assertOneWeightPerRoute(GenericBuilder &b, Value tokens,
@@ -235,31 +290,51 @@ static Values lower(GenericBuilder &b, GatherOp op) {
   assertEqual(b, routes, getHeight(b, op.getSources()),
               "'x' and its routes differ in their number of tokens");
   assertOneWeightPerRoute(b, tokens, op.getWeights());
-  return {expandGather(b, op)};
+  return {expand(b, op)};
 }
 
 static Values lower(GenericBuilder &b, CombineOp op) {
   assertOneWeightPerRoute(b, getHeight(b, op.getSlots()), op.getWeights());
-  return {expandCombine(b, op)};
+  return {expand(b, op)};
+}
+
+static Values lower(GenericBuilder &b, RouteDotOp op) {
+  return {expand(b, op)};
+}
+static Values lower(GenericBuilder &b, ZeroDeadRowsOp op) {
+  return {expand(b, op)};
+}
+static Values lower(GenericBuilder &, DetachOp op) { return {op.getInput()}; }
+static Values lower(GenericBuilder &, RoundedOp op) { return {op.getInput()}; }
+
+static Values lower(GenericBuilder &b, JoinOp op) {
+  assertEqual(b, getHeight(b, op.getFirst()), getHeight(b, op.getSecond()),
+              differentRows);
+  return {expand(b, op)};
 }
 
 static LogicalResult convert(Operation *op) {
+  auto refuse = [](Operation *op) {
+    return op->emitOpError(
+        "is made by fusion, but the reference takes IR from before it");
+  };
+  if (auto outer = dyn_cast<OuterProductOp>(op);
+      outer && (outer.getSources() || outer.getOnto()))
+    return refuse(op);
   GenericBuilder b(op->getLoc(), op);
   return TypeSwitch<Operation *, LogicalResult>(op)
-      .Case<CheckIndexOp, CombineOp, ExpertMatmulOp, GatherOp, RouteOp, TopKOp>(
-          [&](auto op) {
-            op->replaceAllUsesWith(lower(b, op));
-            op->erase();
-            return success();
-          })
+      .Case<CheckIndexOp, CombineOp, DetachOp, ExpertMatmulOp, GatherOp, JoinOp,
+            OuterProductOp, RoundedOp, RouteDotOp, RouteOp, TopKOp,
+            ZeroDeadRowsOp>([&](auto op) {
+        op->replaceAllUsesWith(lower(b, op));
+        op->erase();
+        return success();
+      })
       .Case([](AllToAllOp op) {
         return op.emitOpError("has ")
                << op.getRanks() << " ranks, but the reference runs on one";
       })
-      .Default([](Operation *op) {
-        return op->emitOpError(
-            "is made by fusion, but the reference takes IR from before it");
-      });
+      .Default(refuse);
 }
 
 namespace {

@@ -1,6 +1,7 @@
 // A product's dead rows are zero, but a stage does not write them. Where they
 // can be seen, a mask restores the zeros.
 
+#include "Expansions.h"
 #include "Generics.h"
 #include "MatmulStages.h"
 #include "moe/Transforms/Views.h"
@@ -51,34 +52,12 @@ static bool showsDeadRows(ExpertMatmulOp op) {
   return false;
 }
 
-/// As in the stage, a count that does not fit is an empty group.
-static Value countLiveRows(GenericBuilder &b, ExpertMatmulOp op) {
-  return b.map({}, b.getI32Type(), {}, [&](ValueRange) {
-    Value rows = b.toI32(b.createOrFold<tensor::DimOp>(op.getRows(), 0));
-    Value none = b.i32(0);
-    Value experts = b.index(op.getCounts().getType().getDimSize(0));
-    return b.loop(experts, none, [&](Value expert, ValueRange live) {
-      Value count = b.at(op.getCounts(), expert);
-      Value overruns = b.less(b.subtract(rows, live[0]), count);
-      count = b.select(b.less(count, none), none, count);
-      return GenericBuilder::Values{
-          b.add(live[0], b.select(overruns, none, count))};
-    })[0];
-  });
-}
-
 void moe::maskDeadRows(ExpertMatmulOp op) {
   if (!showsDeadRows(op))
     return;
   auto uses = llvm::to_vector(llvm::make_pointer_range(op->getUses()));
   GenericBuilder b(op.getLoc(), op->getNextNode());
-  Value live = countLiveRows(b, op);
-  Type element = op.getType().getElementType();
-  Value masked =
-      b.map(b.sizes(op), element, {op.getResult(), live}, [&](ValueRange in) {
-        Value isLive = b.less(b.toI32(b.position(0)), in[1]);
-        return b.select(isLive, in[0], b.constant(b.getZeroAttr(element)));
-      });
+  Value masked = expand(b, ZeroDeadRowsOp::create(b, op, op.getCounts()));
   for (OpOperand *use : uses)
     use->set(masked);
 }

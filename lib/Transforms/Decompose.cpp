@@ -149,6 +149,9 @@ void moe::decompose(Operation *root) {
   forEach<CombineOp>(root, [](GenericBuilder &b, CombineOp op) {
     op.getSlotsMutable().assign(checkRows(b, op.getSlots(), op.getRows()));
   });
+  forEach<RouteDotOp>(root, [](GenericBuilder &b, RouteDotOp op) {
+    op.getSlotsMutable().assign(checkRows(b, op.getSlots(), op.getRows()));
+  });
 }
 
 namespace {

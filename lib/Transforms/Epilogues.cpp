@@ -12,7 +12,8 @@ using namespace moe;
 static MatmulStageOp getFusableStage(linalg::GenericOp op, OpOperand *input) {
   auto stage = input->get().getDefiningOp<MatmulStageOp>();
   if (!stage || stage->getBlock() != op->getBlock() ||
-      stage.getType().getShape() != op.getShape(op.getDpsInitOperand(0)))
+      cast<ShapedType>(stage.getType(0)).getShape() !=
+          op.getShape(op.getDpsInitOperand(0)))
     return nullptr;
   // An op that knows its row may be the mask that writes the dead ones.
   if (stage.getCounts() && !hasPlainBody(op))
@@ -117,7 +118,7 @@ static LogicalResult fuseEpilogue(linalg::GenericOp op,
       for (auto [input, map] :
            llvm::zip_equal(stage.getIns(), stage.getIndexingMapsArray()))
         arguments.push_back(ins[operands.addInput(input, map)]);
-      products.map(stage.getResult(),
+      products.map(stage.getResult(0),
                    inlineBody(rewriter, *stage.getBody(), arguments));
     }
     SmallVector<Value> arguments;

@@ -64,7 +64,8 @@ static Step traceTensor(OpResult result) {
                 getRowElements(op.getResultType())};
   };
   return TypeSwitch<Operation *, Step>(result.getOwner())
-      .Case<GateOp, TopKOp, ExpertMatmulOp, tensor::CastOp>(
+      .Case<GateOp, TopKOp, ExpertMatmulOp, DetachOp, JoinOp, ZeroDeadRowsOp,
+            tensor::CastOp>(
           [](Operation *op) { return Step{op->getOperand(0)}; })
       .Case([&](DispatchOp op) {
         return result == op.getRows() ? routes(op.getIds()) : Step{op.getIds()};
@@ -74,7 +75,7 @@ static Step traceTensor(OpResult result) {
                                          : Step{op.getIds()};
       })
       .Case([](GatherOp op) { return Step{op.getSources()}; })
-      .Case([](CombineOp op) { return Step{op.getSlots()}; })
+      .Case<CombineOp, RouteDotOp>([](auto op) { return Step{op.getSlots()}; })
       .Case([](AllToAllOp op) {
         return op.getRanks() == 1 ? Step{op.getRows()} : Step{};
       })
@@ -102,6 +103,31 @@ static Step traceTensor(OpResult result) {
       });
 }
 
+/// In terms of the shortest argument that it is known to be a multiple of, and
+/// the first of those, so that equal sizes have equal extents.
+static Extent getArgumentExtent(BlockArgument argument) {
+  Extent extent{.argument = argument.getArgNumber()};
+  SmallVector<ExtentPair> pairs =
+      getEqualExtents(cast<func::FuncOp>(argument.getOwner()->getParentOp()));
+  auto isKnown = [&](Extent size) {
+    return size.argument >= 0 && size.times > 0 &&
+           size.argument < argument.getOwner()->getNumArguments();
+  };
+  for (bool changed = true; std::exchange(changed, false);)
+    for (auto [unit, multiple] : pairs) {
+      if (std::pair(unit.times, multiple.argument) <
+          std::pair(multiple.times, unit.argument))
+        std::swap(unit, multiple);
+      if (int64_t times; multiple == Extent{.argument = extent.argument} &&
+                         isKnown(unit) && unit.argument != extent.argument &&
+                         !llvm::MulOverflow(extent.times, unit.times, times)) {
+        extent = {unit.argument, times};
+        changed = true;
+      }
+    }
+  return extent;
+}
+
 /// The extent that `value` has with no op to look through.
 static std::optional<Extent> getOwnExtent(Value value) {
   if (APInt constant; value.getType().isIndex() &&
@@ -117,7 +143,7 @@ static std::optional<Extent> getOwnExtent(Value value) {
   auto argument = dyn_cast<BlockArgument>(value);
   if (argument && argument.getOwner()->isEntryBlock() &&
       isa<func::FuncOp>(argument.getOwner()->getParentOp()))
-    return Extent{.argument = argument.getArgNumber()};
+    return getArgumentExtent(argument);
   return std::nullopt;
 }
 

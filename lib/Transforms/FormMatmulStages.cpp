@@ -1,6 +1,6 @@
 // Fuses products with what comes before and after them.
 
-#include "Generics.h"
+#include "Expansions.h"
 #include "MatmulStages.h"
 #include "moe/Transforms/Extent.h"
 #include "moe/Transforms/Rewrite.h"
@@ -34,8 +34,8 @@ MatmulStageOp StageOperands::build(
     OpBuilder &builder, Location loc, Type resultType,
     function_ref<Value(ValueRange, ValueRange)> epilogue) const {
   auto op = MatmulStageOp::create(
-      builder, loc, resultType, lhs, weights, counts, sources, ins, layout, k,
-      maps.empty() ? nullptr : builder.getAffineMapArrayAttr(maps));
+      builder, loc, resultType, lhs, nullptr, weights, counts, sources, ins,
+      layout, k, maps.empty() ? nullptr : builder.getAffineMapArrayAttr(maps));
   OpBuilder::InsertionGuard guard(builder);
   Block *block = builder.createBlock(&op.getEpilogue());
   for (size_t i = 0; i < weights.size(); ++i)
@@ -108,6 +108,10 @@ struct FormMatmulStagesPass
   }
 
   void runOnOperation() override {
+    getOperation().walk([](DetachOp op) {
+      op.replaceAllUsesWith(op.getInput());
+      op.erase();
+    });
     getOperation().walk(maskDeadRows);
     auto makeStages = [](RewritePatternSet &patterns) {
       populateProductPatterns(patterns);
@@ -116,11 +120,11 @@ struct FormMatmulStagesPass
     // A gather that no stage took in is an elementwise op like a combine.
     auto mergeElementwise = [](RewritePatternSet &patterns) {
       patterns.add(+[](GatherOp op, PatternRewriter &rewriter) {
-        rewriter.replaceOp(op, expandGather(rewriter, op));
+        rewriter.replaceOp(op, expand(rewriter, op));
         return success();
       });
       patterns.add(+[](CombineOp op, PatternRewriter &rewriter) {
-        rewriter.replaceOp(op, expandCombine(rewriter, op));
+        rewriter.replaceOp(op, expand(rewriter, op));
         return success();
       });
       linalg::populateElementwiseOpsFusionPatterns(patterns, isWorthMerging);

@@ -1,10 +1,9 @@
-// A vocabulary for building `linalg.generic` ops, and the ops that are one.
+// A vocabulary for building `linalg.generic` ops.
 
 #include "Generics.h"
 
 #include "mlir/Dialect/Arith/Utils/Utils.h"
 #include "mlir/Dialect/Linalg/IR/Linalg.h"
-#include "mlir/Dialect/Math/IR/Math.h"
 #include "mlir/Dialect/SCF/IR/SCF.h"
 #include "mlir/Dialect/Tensor/IR/Tensor.h"
 
@@ -154,53 +153,4 @@ GenericBuilder::loop(Value count, ValueRange initial,
   Value zero = index(0), one = index(1);
   return scf::ForOp::create(*this, zero, count, one, initial, emitBody)
       .getResults();
-}
-
-Value moe::expandGather(OpBuilder &builder, GatherOp op) {
-  GenericBuilder b(op.getLoc(), builder);
-  Type element = op.getType().getElementType();
-  auto copyElement = [&](Value source, Value column) {
-    Value k = b.i32(op.getK());
-    Value token = b.divide(source, k);
-    Value value = b.at(op.getX(), {token, column});
-    if (!op.getWeights())
-      return value;
-    Value choice = arith::RemSIOp::create(b, source, k);
-    Value weight = b.toF32(b.at(op.getWeights(), {token, choice}));
-    return b.convert(b.multiply(weight, b.toF32(value)), element);
-  };
-  return b.map({b.size(op.getSources(), 0), b.size(op.getX(), 1)}, element,
-               {op.getSources()}, [&](ValueRange in) {
-                 Value column = b.position(1);
-                 Value zero = b.constant(b.getZeroAttr(element));
-                 return b.when(
-                     b.isPresent(in[0]),
-                     [&] { return copyElement(in[0], column); }, zero);
-               });
-}
-
-Value moe::expandCombine(OpBuilder &builder, CombineOp op) {
-  GenericBuilder b(op.getLoc(), builder);
-  Type element = op.getType().getElementType();
-  auto addRoute = [&](Value token, Value choice, Value column, Value sum) {
-    Value slot = b.at(op.getSlots(), {token, choice});
-    auto addRow = [&]() -> Value {
-      Value value = b.toF32(b.at(op.getRows(), {slot, column}));
-      if (!op.getWeights())
-        return b.add(sum, value);
-      Value weight = b.toF32(b.at(op.getWeights(), {token, choice}));
-      return math::FmaOp::create(b, weight, value, sum);
-    };
-    return b.when(b.isPresent(slot), addRow, sum);
-  };
-  auto sumRoutes = [&](ValueRange) {
-    Value token = b.position(0), column = b.position(1);
-    Value k = b.index(op.getSlots().getType().getDimSize(1));
-    Value total = b.loop(k, b.f32(0), [&](Value choice, ValueRange sum) {
-      return GenericBuilder::Values{addRoute(token, choice, column, sum[0])};
-    })[0];
-    return b.convert(total, element);
-  };
-  return b.map({b.size(op.getSlots(), 0), b.size(op.getRows(), 1)}, element, {},
-               sumRoutes);
 }

@@ -1,4 +1,4 @@
-// A vocabulary for building `linalg.generic` ops, and the ops that are one.
+// A vocabulary for building `linalg.generic` ops.
 
 #ifndef MOE_LIB_TRANSFORMS_GENERICS_H
 #define MOE_LIB_TRANSFORMS_GENERICS_H
@@ -81,12 +81,6 @@ public:
 private:
   Value generic(Value init, unsigned reductions, Inputs inputs, Body body);
 };
-
-/// Each builds one parallel generic over (row, column) that computes the op's
-/// result, and leaves the op in place. The indices must be known to be in
-/// range, and the operands to agree in their number of tokens.
-mlir::Value expandGather(mlir::OpBuilder &builder, GatherOp op);
-mlir::Value expandCombine(mlir::OpBuilder &builder, CombineOp op);
 
 } // namespace moe
 

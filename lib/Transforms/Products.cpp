@@ -188,7 +188,7 @@ static LogicalResult foldGather(MatmulStageOp op, PatternRewriter &rewriter) {
     return inlineBody(rewriter, *op.getBody(), arguments);
   };
   rewriter.replaceOp(
-      op, operands.build(rewriter, op.getLoc(), op.getType(), epilogue));
+      op, operands.build(rewriter, op.getLoc(), op.getType(0), epilogue));
   return success();
 }
 

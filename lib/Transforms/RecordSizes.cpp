@@ -25,6 +25,17 @@ SmallVector<ExtentPair> moe::getEqualExtents(func::FuncOp function) {
   return pairs;
 }
 
+void moe::setEqualExtents(func::FuncOp function, ArrayRef<ExtentPair> pairs) {
+  SmallVector<int64_t> values;
+  for (auto [a, b] : pairs)
+    values.append({a.argument, a.times, b.argument, b.times});
+  if (values.empty())
+    function->removeAttr(equalSizesAttrName);
+  else
+    function->setAttr(equalSizesAttrName,
+                      Builder(function).getDenseI64ArrayAttr(values));
+}
+
 bool moe::haveSameRows(Value a, Value b) {
   if (!a || !b || a == b)
     return a && b;
@@ -46,12 +57,7 @@ public:
 
   LogicalResult run() {
     function.walk([&](Operation *op) { visit(op); });
-    SmallVector<int64_t> values;
-    for (auto [a, b] : pairs)
-      values.append({a.argument, a.times, b.argument, b.times});
-    if (!values.empty())
-      function->setAttr(equalSizesAttrName,
-                        Builder(function).getDenseI64ArrayAttr(values));
+    setEqualExtents(function, pairs);
     return failure(contradicted);
   }
 
@@ -112,6 +118,20 @@ private:
             equate(op, getRows(gather.getSources()),
                    Extent{tokens->argument,
                           tokens->times * int64_t(gather.getK())});
+        })
+        .Case(
+            [&](RouteDotOp dot) { sameRows(op, {dot.getX(), dot.getSlots()}); })
+        .Case([&](JoinOp join) {
+          sameRows(op, {join.getFirst(), join.getSecond()});
+        })
+        .Case([&](OuterProductOp outer) {
+          if (outer.getSources())
+            sameRows(op, {outer.getSources(), outer.getSummedRows()});
+          else
+            sameRows(op, {outer.getLhs(), outer.getRhs()});
+        })
+        .Case([&](MatmulStageOp stage) {
+          sameRows(op, {stage.getLhs(), stage.getSecondLhs()});
         })
         .Case([&](tensor::CastOp cast) {
           sameRows(op, {cast.getSource(), cast});

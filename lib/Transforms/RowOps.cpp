@@ -28,11 +28,10 @@ static bool isScalarOp(Operation *op) {
   return op && op->getNumRegions() == 0 &&
          llvm::none_of(op->getResultTypes(), llvm::IsaPred<ShapedType>) &&
          (isa<arith::ArithDialect, math::MathDialect>(op->getDialect()) ||
-          isa<tensor::DimOp, tensor::ExtractOp, CheckIndexOp>(op));
+          isa<tensor::DimOp, tensor::ExtractOp, CheckIndexOp, RoundedOp>(op));
 }
 
-/// Nothing runs outside kernels, so each body computes the scalars it uses.
-static void sinkScalars(linalg::GenericOp op) {
+void moe::sinkScalars(linalg::GenericOp op) {
   for (OpOperand *input : op.getDpsInputOperands())
     if (op.isScalar(input))
       op.getMatchingBlockArgument(input).replaceAllUsesWith(input->get());
@@ -69,8 +68,8 @@ static void copyOperand(OpOperand &use) {
 }
 
 static bool isComputed(Value tensor) {
-  return isa_and_nonnull<linalg::GenericOp, TopKOp, RouteOp, MatmulStageOp>(
-      tensor.getDefiningOp());
+  Operation *op = tensor.getDefiningOp();
+  return op && (isStage(op) || isa<linalg::GenericOp, TopKOp>(op));
 }
 
 /// Whether a kernel can stream along the last axis of `tensor` in memory. Two
@@ -90,6 +89,8 @@ static void insertCopies(Operation *op) {
     copyUnless(resolveView(op->getResult(0)).has_value(), op->getOpOperand(0));
   } else if (auto matmul = dyn_cast<MatmulStageOp>(op)) {
     copyUnless(isStreamable(matmul.getLhs()), matmul.getLhsMutable());
+    for (OpOperand &second : matmul.getSecondLhsMutable())
+      copyUnless(isStreamable(second.get()), second);
     int64_t mostStride = matmul.getLayout() == Layout::InOut ? 2 : 1;
     for (OpOperand &weights : matmul.getWeightsMutable())
       // Their strides must be constant, which a dynamic argument's are not.
@@ -97,6 +98,11 @@ static void insertCopies(Operation *op) {
                      cast<ShapedType>(getViewRoot(weights.get()).getType())
                          .hasStaticShape(),
                  weights);
+  } else if (auto outer = dyn_cast<OuterProductOp>(op)) {
+    copyUnless(isStreamable(outer.getLhs()), outer.getLhsMutable());
+    copyUnless(isStreamable(outer.getRhs()), outer.getRhsMutable());
+    for (OpOperand &onto : outer.getOntoMutable())
+      copyUnless(isStreamable(onto.get()), onto);
   } else if (isa<func::ReturnOp>(op)) {
     // A stage writes each result straight to the caller's memory.
     llvm::SmallPtrSet<Value, 4> seen;
@@ -188,6 +194,16 @@ static LogicalResult checkGeneric(linalg::GenericOp op) {
   return checkBody(op);
 }
 
+template <typename Stage>
+static LogicalResult checkGather(Stage op) {
+  if (!op.getSources())
+    return success();
+  auto route = op.getSources().template getDefiningOp<RouteOp>();
+  if (!route || route.getCounts() != op.getCounts())
+    return op->emitOpError("needs 'groups' and 'gather' from one moe.route");
+  return success();
+}
+
 static LogicalResult checkOp(Operation *op) {
   if (isScalarOp(op) || isa<func::ReturnOp>(op))
     return success();
@@ -206,15 +222,14 @@ static LogicalResult checkOp(Operation *op) {
       return failure();
   if (auto generic = dyn_cast<linalg::GenericOp>(op))
     return checkGeneric(generic);
+  if (auto outer = dyn_cast<OuterProductOp>(op))
+    return checkGather(outer);
   auto matmul = dyn_cast<MatmulStageOp>(op);
-  if (matmul && matmul.getSources()) {
-    auto route = matmul.getSources().getDefiningOp<RouteOp>();
-    if (!route || route.getCounts() != matmul.getCounts())
-      return op->emitOpError("needs 'groups' and 'gather' from one moe.route");
-  }
-  if (matmul && !canVectorize(matmul))
+  if (!matmul)
+    return success();
+  if (!canVectorize(matmul))
     return op->emitOpError("needs an epilogue that treats all columns alike");
-  return matmul ? checkBody(op) : success();
+  return success(succeeded(checkGather(matmul)) && succeeded(checkBody(op)));
 }
 
 LogicalResult moe::prepareRowOps(func::FuncOp function) {

@@ -4,6 +4,7 @@
 #define MOE_LIB_TRANSFORMS_ROWOPS_H
 
 #include "mlir/Dialect/Func/IR/FuncOps.h"
+#include "mlir/Dialect/Linalg/IR/Linalg.h"
 
 namespace moe {
 
@@ -11,6 +12,10 @@ namespace moe {
 /// copies tensors that kernels or the caller need dense. Then reports whatever
 /// no kernel can be generated for.
 mlir::LogicalResult prepareRowOps(mlir::func::FuncOp function);
+
+/// Makes a body compute the scalars that it uses, as nothing runs outside
+/// kernels.
+void sinkScalars(mlir::linalg::GenericOp op);
 
 } // namespace moe
 

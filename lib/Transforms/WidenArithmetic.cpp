@@ -46,7 +46,7 @@ static SetVector<Operation *> findRouterOps(Operation *root) {
 /// Turns `op` on narrow floats into `op` on f32 between conversions.
 static void widen(Operation *op) {
   if (!op->hasTrait<OpTrait::Elementwise>() ||
-      isa<arith::ExtFOp, arith::TruncFOp, arith::BitcastOp>(op))
+      isa<arith::ExtFOp, arith::TruncFOp, arith::BitcastOp, RoundedOp>(op))
     return;
   ImplicitLocOpBuilder b(op->getLoc(), op);
   for (OpOperand &operand : op->getOpOperands())

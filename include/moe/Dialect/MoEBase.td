@@ -36,6 +36,8 @@ def MoE_Dialect : Dialect {
   let hasRegionResultAttrVerify = 1;
   let extraClassDeclaration = [{
     static constexpr ::llvm::StringLiteral nameAttrName = "moe.name";
+    /// On a function: the earlier part of the same training step.
+    static constexpr ::llvm::StringLiteral followsAttrName = "moe.follows";
     /// The most experts, so that ids and per-expert tables stay small.
     static constexpr int64_t maxExperts = 1 << 16;
   }];
@@ -99,6 +101,10 @@ def MoE_Renormalize : MoE_Enum<"Renormalize", "what divides the chosen scores", 
 def MoE_Layout : MoE_Enum<"Layout", "the order of a weight matrix's axes", [
   I32EnumAttrCase<"OutIn", 0, "out_in">,
   I32EnumAttrCase<"InOut", 1, "in_out">]>;
+
+def MoE_Side : MoE_Enum<"Side", "one of a product's two operands", [
+  I32EnumAttrCase<"Lhs", 0, "lhs">,
+  I32EnumAttrCase<"Rhs", 1, "rhs">]>;
 
 def MoE_IndexKind : MoE_Enum<"IndexKind", "what an index refers to", [
   I32EnumAttrCase<"Expert", 0, "expert">,

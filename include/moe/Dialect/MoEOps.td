@@ -2,4 +2,5 @@
 
 include "moe/Dialect/LayerOps.td"
 include "moe/Dialect/PrimitiveOps.td"
+include "moe/Dialect/GradientOps.td"
 include "moe/Dialect/StageOps.td"

@@ -28,6 +28,8 @@ using ExtentPair = std::pair<Extent, Extent>;
 /// The sizes that must agree when `function` is called, as
 /// `--moe-record-sizes` left them.
 llvm::SmallVector<ExtentPair> getEqualExtents(mlir::func::FuncOp function);
+void setEqualExtents(mlir::func::FuncOp function,
+                     llvm::ArrayRef<ExtentPair> pairs);
 
 /// Whether two tensors are known to have as many rows as each other, at least
 /// once the recorded sizes have been checked.

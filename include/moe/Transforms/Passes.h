@@ -22,7 +22,7 @@ inline constexpr llvm::StringLiteral buffersAttrName = "moe.buffers";
 
 /// Whether fused IR runs `op` as one kernel.
 inline bool isStage(mlir::Operation *op) {
-  return llvm::isa<MatmulStageOp, RowStageOp, RouteOp>(op);
+  return llvm::isa<MatmulStageOp, OuterProductOp, RowStageOp, RouteOp>(op);
 }
 
 /// The stage that runs after `op`, or null.

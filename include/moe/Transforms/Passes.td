@@ -38,6 +38,44 @@ def RecordSizesPass : MoE_Pass<"moe-record-sizes"> {
   }];
 }
 
+def DifferentiatePass : MoE_Pass<"moe-differentiate"> {
+  let summary = "Derives a backward pass, by reverse mode";
+  let description = [{
+    Replaces each public `@f` by `@f_forward`, which also returns the tensors
+    `saved.N`, and `@f_backward`. That takes the arguments that it needs, the
+    saved tensors and `grad.R` for each result R, and gives `grad.A` for each
+    argument A. Lists hold names, or patterns such as `*lora*`.
+
+    Each op on the way needs a `DifferentiableOpInterface`.
+  }];
+  let options = [
+    Option<"function", "function", "std::string", [{""}],
+           "The one function to differentiate">,
+    ListOption<"wrt", "wrt", "std::string",
+               "The arguments that get gradients; by default all floats">,
+    ListOption<"of", "of", "std::string",
+               "The results that have gradients; by default all floats">,
+    ListOption<"accumulate", "accumulate", "std::string",
+               "The arguments whose gradients are added to a given f32 one">,
+    Option<"recompute", "recompute", "std::string", [{"elementwise"}],
+           "The policy of --moe-recompute">,
+    Option<"deferWeights", "defer-weights", "bool", "false",
+           "Leaves weight gradients to a third function, @f_weight_gradients">];
+}
+
+def RecomputePass : MoE_Pass<"moe-recompute"> {
+  let summary = "Chooses anew what a forward function saves";
+  let description = [{
+    Needs the functions that `--moe-differentiate` made. The backward function
+    may repeat what the policy allows, and the forward function saves the fewest
+    bytes from which it can. No result changes by a bit.
+  }];
+  let options = [
+    Option<"policy", "policy", "std::string", [{"elementwise"}],
+           "What may be recomputed: none, activation (elementwise ops that no "
+           "product reads) or elementwise">];
+}
+
 def NormalizePass : MoE_Pass<"moe-normalize"> {
   let summary = "Rewrites upstream tensor ops as `linalg.generic`";
   let description = [{

@@ -3,6 +3,7 @@
 #include "../Backends.h"
 #include "../RowStage.h"
 #include "Matmul.h"
+#include "OuterProduct.h"
 #include "Task.h"
 
 using namespace mlir;
@@ -73,12 +74,18 @@ public:
   }
 
   Val getScratchBytes(Host &host, Operation *stage) override {
+    if (auto outer = dyn_cast<OuterProductOp>(stage))
+      return getOuterProductScratchBytes(host, outer, isa);
     auto op = dyn_cast<MatmulStageOp>(stage);
     return op ? MatmulScratch(host, op, MatmulPlan(op, isa)).totalBytes : 0;
   }
 
   void run(Host &host, MatmulStageOp op) override {
     runMatmul(host, op, MatmulPlan(op, isa), packing);
+  }
+
+  void run(Host &host, OuterProductOp op) override {
+    runOuterProduct(host, op, isa);
   }
 
   void run(Host &host, RowStageOp op) override {

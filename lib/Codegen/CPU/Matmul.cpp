@@ -153,7 +153,7 @@ private:
   }
 
   void finishStrip(const Item &item, const Tiling &tiling) {
-    TensorRef result = task.getTensor(op);
+    TensorRef result = task.getTensor(op.getResult(0));
     int64_t perPanel = 2 / plan.products;
     int tail = int(plan.width % tile.lanes);
     Val first = item.strip.firstPanel * perPanel;
@@ -169,7 +169,8 @@ private:
             values.push_back((from + product * tile.lanes).load(lanes));
           result.store(
               {row, column},
-              emitEpilogue(task, op, values, {row, column, item.block.expert}));
+              emitEpilogue(task, op, values, {row, column, item.block.expert})
+                  .front());
         };
         kb.when(
             tail == 0 ? Val(1) : column < plan.width - tail,

@@ -25,8 +25,7 @@ MatmulPlan::MatmulPlan(MatmulStageOp op, const Isa &isa)
       layout(op.getLayout()),
       experts(op.getCounts() ? op.getWeightsType().getDimSize(0) : 1),
       products(int64_t(op.getWeights().size())),
-      depth(op.getLhs().getType().getDimSize(1)),
-      width(op.getType().getDimSize(1)) {
+      depth(op.getLhs().getType().getDimSize(1)), width(op.getWidth()) {
   units = divideCeilSigned(depth, tile.getUnitDepth());
   vectors = divideCeilSigned(width, int64_t(tile.lanes));
   panels = divideCeilSigned(vectors * products, int64_t(2));

@@ -22,7 +22,7 @@ static constexpr int64_t tallBlockRows = 32;
 MatmulScratch::MatmulScratch(Host &host, MatmulStageOp op,
                              const MatmulPlan &plan) {
   const TileShape &tile = plan.tile;
-  Val rows = host.getRows(op);
+  Val rows = host.getRows(op.getResult(0));
   Val threads = host.getInteger(offsetof(MoeAbiCall, threads));
   int64_t rowBytes =
       plan.rowPitchUnits * tile.getUnitDepth() * sizeOf(tile.lhs);
@@ -55,7 +55,7 @@ static std::pair<Val, Val> listBlocks(Task &task, MatmulStageOp op,
   KernelBuilder &kb = task.kb;
   Vals totals = kb.loop(plan.experts, {0, 0, 1}, [&](Val expert, Vals before) {
     Val listed = before[0], start = before[1], tallest = before[2];
-    Val rows = task.getRows(op) - start;
+    Val rows = task.getRows(op.getResult(0)) - start;
     if (op.getCounts())
       rows = task.checkCount(
           kb.i64(task.getTensor(op.getCounts()).load(expert)), rows);

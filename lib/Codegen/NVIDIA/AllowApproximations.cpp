@@ -12,7 +12,8 @@ using namespace mlir;
 using namespace moe;
 
 static void allowApproximations(MatmulStageOp op) {
-  if (op.getBatchInvariant() || op.getType().getElementTypeBitWidth() != 16)
+  if (op.getBatchInvariant() ||
+      getElementTypeOrSelf(op.getType(0)).getIntOrFloatBitWidth() != 16)
     return;
   op.getBody()->walk([](Operation *inner) {
     if (auto exponential = dyn_cast<math::ExpOp>(inner))

@@ -1,6 +1,7 @@
 // The CUDA back end.
 
 #include "../Backends.h"
+#include "OuterProduct.h"
 #include "ScheduledMatmul.h"
 #include "Stages.h"
 
@@ -26,6 +27,8 @@ public:
   Val getScratchBytes(Host &host, Operation *stage) override {
     if (auto matmul = dyn_cast<MatmulStageOp>(stage))
       return getMatmulScratchBytes(schedule.getEntry(matmul));
+    if (auto outer = dyn_cast<OuterProductOp>(stage))
+      return getOuterProductScratchBytes(host, outer, target);
     auto route = dyn_cast<RouteOp>(stage);
     return route ? getRouteScratchBytes(host, route) : 0;
   }
@@ -39,6 +42,9 @@ public:
     Val isSummed = runMatmul(host, device, entry);
     if (RowStageOp combine = entry.stage.getSummable())
       summedCombines[combine] = isSummed;
+  }
+  void run(Host &host, OuterProductOp op) override {
+    runOuterProduct(host, device, op, target);
   }
   void run(Host &host, RowStageOp op) override {
     if (!joinsRoute(op))

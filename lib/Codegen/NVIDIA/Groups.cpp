@@ -11,7 +11,7 @@ RouteOp nvidia::getOwnRoute(MatmulStageOp op) {
   auto route =
       op.getCounts() ? op.getCounts().getDefiningOp<RouteOp>() : nullptr;
   return route && route.getCounts() == op.getCounts() &&
-                 haveSameRows(op, route.getSources())
+                 haveSameRows(op.getResult(0), route.getSources())
              ? route
              : nullptr;
 }
@@ -44,7 +44,7 @@ Vals nvidia::forEachGroup(
 
   // A group that passes the last row is empty, which moves the later ones. So
   // if there is one, the first thread goes through all the groups alone.
-  Val allRows = kernel.getRows(op);
+  Val allRows = kernel.getRows(op.getResult(0));
   if (!isTrusted)
     end = select(warp.sum(own[0]) <= allRows, end,
                  select(equal(warp.thread, 0), experts, 0));
@@ -65,7 +65,8 @@ RowTile nvidia::findRowTile(Kernel &kernel, MatmulStageOp op, int height,
   KernelBuilder &kb = kernel.kb;
   if (!op.getCounts()) {
     Val first = number * height;
-    return {0, first, min(kb.i32(kernel.getRows(op)) - first, height)};
+    return {0, first,
+            min(kb.i32(kernel.getRows(op.getResult(0))) - first, height)};
   }
   Vals found = forEachGroup(
       kernel, op, height, {0, 0, 0},
@@ -83,7 +84,7 @@ RowTile nvidia::findRowTile(Kernel &kernel, MatmulStageOp op, int height,
 }
 
 Val nvidia::getMostRowTiles(Host &host, MatmulStageOp op, int height) {
-  Val rows = host.getRows(op);
+  Val rows = host.getRows(op.getResult(0));
   Val groups =
       min(rows, op.getCounts() ? op.getWeightsType().getDimSize(0) : 1);
   return groups + (rows - groups) / height;

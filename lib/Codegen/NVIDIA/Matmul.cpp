@@ -253,7 +253,7 @@ private:
 Launch nvidia::generateMatmul(Host &host, DeviceModule &device,
                               MatmulStageOp op) {
   MatmulPlan plan(op);
-  Val rows = host.getRows(op);
+  Val rows = host.getRows(op.getResult(0));
   Val multiprocessors = host.getInteger(offsetof(MoeAbiCall, multiprocessors));
   std::optional<Launch> chosen;
   Val shorterIsCrowded;

@@ -23,7 +23,7 @@ static constexpr int thinDepth = 512;
 static bool needsSlices(MatmulStageOp op) {
   return !op.getCounts() && op.getWeights().size() == 1 &&
          op.getLhs().getType().getDimSize(1) >= thinDepth &&
-         op.getType().getDimSize(1) <= (op.getBatchInvariant() ? 1024 : 64);
+         op.getWidth() <= (op.getBatchInvariant() ? 1024 : 64);
 }
 
 MatmulPlan::MatmulPlan(MatmulStageOp op)
@@ -31,8 +31,7 @@ MatmulPlan::MatmulPlan(MatmulStageOp op)
       weight(op.getWeightsType().getElementType()), layout(op.getLayout()),
       experts(op.getCounts() ? op.getWeightsType().getDimSize(0) : 1),
       products(int64_t(op.getWeights().size())),
-      depth(op.getLhs().getType().getDimSize(1)),
-      width(op.getType().getDimSize(1)),
+      depth(op.getLhs().getType().getDimSize(1)), width(op.getWidth()),
       usesTensorCores(lhs == weight && !lhs.isF32()),
       interleaved(isInterleaved(op)), sliceDepth(depth) {
   if (needsSlices(op))

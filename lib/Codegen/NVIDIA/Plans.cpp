@@ -40,7 +40,7 @@ std::vector<Candidates> moe::listPlans(func::FuncOp function,
     return all;
   Schedule schedule = *Schedule::create(function, target, Tuning());
   for (const Schedule::Entry &entry : schedule.getEntries()) {
-    Extent extent = *getRows(entry.stage.op);
+    Extent extent = *getRows(entry.stage.op.getResult(0));
     int64_t rows =
         extent.times * (extent.isStatic() ? 1 : argumentRows[extent.argument]);
     std::vector<Plan> plans = Plan::listFor(entry.stage);

@@ -31,7 +31,7 @@ using Choices = std::array<Choice, buckets>;
 /// The buckets that a stage's rows can be in.
 struct Span {
   explicit Span(MatmulStageOp op) {
-    Extent rows = *getRows(op);
+    Extent rows = *getRows(op.getResult(0));
     first = getBucket(rows.times);
     last = rows.isStatic() ? first : buckets - 1;
   }

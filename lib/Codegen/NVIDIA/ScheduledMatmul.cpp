@@ -32,7 +32,7 @@ Val nvidia::runMatmul(Host &host, DeviceModule &device,
   };
 
   // Each range overrides those with more rows.
-  Val rows = host.getRows(stage.op), isIdle = 0, isSummed = 0;
+  Val rows = host.getRows(stage.op.getResult(0)), isIdle = 0, isSummed = 0;
   std::optional<Launch> chosen;
   for (const Schedule::Range &range : llvm::reverse(entry.ranges)) {
     Val applies = range.mostRows == INT64_MAX ? 1 : rows <= range.mostRows;

@@ -31,7 +31,7 @@ static Vals loadSums(KernelBuilder &kb, const StagedSums &staged, int products,
 void StagedSums::finish(Kernel &kernel, MatmulStageOp op, const RowTile &place,
                         Val firstColumn, Val thread, int threads) const {
   KernelBuilder &kb = kernel.kb;
-  TensorRef result = kernel.getTensor(op);
+  TensorRef result = kernel.getTensor(op.getResult(0));
   int64_t width = result.shape[1];
   int lanes = std::gcd(std::min(columns, mostLanes),
                        int(std::gcd(width, 16 / sizeOf(result.data.element))));
@@ -42,8 +42,9 @@ void StagedSums::finish(Kernel &kernel, MatmulStageOp op, const RowTile &place,
     kb.when(column < width, [&] {
       Vals sums = loadSums(kb, *this, products, r, c, lanes);
       overlapLoads(kb, [&] {
-        result.store({row, column}, emitEpilogue(kernel, op, sums,
-                                                 {row, column, place.expert}));
+        result.store({row, column},
+                     emitEpilogue(kernel, op, sums, {row, column, place.expert})
+                         .front());
       });
     });
   });

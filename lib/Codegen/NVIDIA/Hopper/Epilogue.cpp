@@ -57,7 +57,8 @@ SlabResults::SlabResults(Kernel &kernel, const Stage &stage,
     if (stage.width % getSlabColumns(stage) != 0)
       column = min(column, stage.width - lanes);
     pieces.push_back(
-        emitEpilogue(kernel, stage.op, sums, {row, column, tile.rows.expert}));
+        emitEpilogue(kernel, stage.op, sums, {row, column, tile.rows.expert})
+            .front());
   }
 }
 
@@ -105,9 +106,9 @@ ResultWriter::ResultWriter(DeviceKernel &kernel, const Stage &stage,
       nextBox(kb.variable(kb.i32(0))) {
   MatmulStageOp op = stage.op;
   if (plan.style != Plan::Decode && stage.finishesInRegisters)
-    resultMap = kernel.passMap({.data = kernel.host.getData(op),
+    resultMap = kernel.passMap({.data = kernel.host.getData(op.getResult(0)),
                                 .columns = stage.width,
-                                .rows = kernel.host.getRows(op),
+                                .rows = kernel.host.getRows(op.getResult(0)),
                                 .rowStride = stage.width,
                                 .boxRows = warpRows});
 }
@@ -125,9 +126,9 @@ void ResultWriter::storeSlab(const SharedTile &slab, const RowTile &rows,
     kb.forEach({warp.thread, rows.rows * chunks, warpSize}, [&](Val i) {
       Val r = i / chunks, c = i % chunks * lanes;
       kb.when(column + c < stage.width, [&] {
-        kernel.getTensor(stage.op).store(
-            {rows.firstRow + r, column + c},
-            slab.at(r, c).load(lanes, SharedTile::chunkBytes));
+        kernel.getTensor(stage.op.getResult(0))
+            .store({rows.firstRow + r, column + c},
+                   slab.at(r, c).load(lanes, SharedTile::chunkBytes));
       });
     });
   };

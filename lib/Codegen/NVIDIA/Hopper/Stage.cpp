@@ -66,7 +66,7 @@ static int estimateWork(Operation *op) {
 }
 
 Stage::Stage(MatmulStageOp op)
-    : MatmulPlan(op), op(op), result(op.getType().getElementType()),
+    : MatmulPlan(op), op(op), result(getElementTypeOrSelf(op.getType(0))),
       obstacle(findObstacle(op, *this)) {
   Operation *producer = getViewRoot(op.getLhs()).getDefiningOp();
   copiesRows = op.getSources() || !producer || !isStage(producer);
@@ -81,7 +81,7 @@ Stage::Stage(MatmulStageOp op)
 
 std::optional<Stage> Stage::getChainable() const {
   auto second = dyn_cast_or_null<MatmulStageOp>(getNextStage(op));
-  if (!second || second.getLhs() != op || !op->hasOneUse() ||
+  if (!second || second.getLhs() != op.getResult(0) || !op->hasOneUse() ||
       second.getSources() || second.getCounts() != op.getCounts() ||
       !finishesInRegisters || width % 64 != 0)
     return std::nullopt;

@@ -78,7 +78,7 @@ void Summation::discardRows(Val token, Val column) const {
   int lineColumns = lineBytes / int(sizeOf(stage.result));
   if (stage.width % lineColumns != 0)
     return;
-  TensorRef rows = kernel.getTensor(stage.op);
+  TensorRef rows = kernel.getTensor(stage.op.getResult(0));
   TensorRef slots = kernel.getTensor(route.getSlots());
   Val inLine = column % lineColumns;
   kb.when(equal(kb.toInteger(rows.data) % lineBytes, 0), [&] {

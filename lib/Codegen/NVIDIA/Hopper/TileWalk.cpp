@@ -11,7 +11,7 @@ using namespace moe::nvidia::hopper;
 Val TileWalk::countWaves(Host &host, const Stage &stage, const Plan &plan) {
   if (!plan.waveRows)
     return 1;
-  return min(ceilDiv(host.getRows(stage.op), plan.waveRows),
+  return min(ceilDiv(host.getRows(stage.op.getResult(0)), plan.waveRows),
              plan.getMostWaves(stage));
 }
 
@@ -115,8 +115,9 @@ void TileWalk::forEach(function_ref<void(const RowTile &, Val)> visit,
 
   if (!hasWaves) {
     constexpr int panelTiles = 16;
-    Val tiles = op.getCounts() ? (firstTileOfPart + experts).load()
-                               : kb.i32(ceilDiv(kernel.getRows(op), height));
+    Val tiles = op.getCounts()
+                    ? (firstTileOfPart + experts).load()
+                    : kb.i32(ceilDiv(kernel.getRows(op.getResult(0)), height));
     kb.loop({0, tiles, panelTiles}, getBlockIndex(kb),
             [&](Val first, const Vals &next) {
               return visitRectangle(next[0], first,
