@@ -80,6 +80,10 @@ typedef struct MoeFunctionInfo {
   const char *name;
   size_t numArguments, numResults;
   const MoeTensorInfo *arguments, *results;
+  /// In a training step, the function that runs before this one, or else NULL.
+  /// It comes earlier in the module. An argument that is named like a `saved.N`
+  /// result or an argument of an earlier function of the step is that tensor.
+  const MoeFunction *follows;
 } MoeFunctionInfo;
 
 typedef struct MoeModuleInfo {
@@ -107,6 +111,12 @@ MOE_API void moeModuleDestroy(MoeModule *module);
 /// These two return NULL only if given NULL.
 MOE_API const MoeModuleInfo *moeModuleGetInfo(const MoeModule *module);
 MOE_API const MoeFunctionInfo *moeFunctionGetInfo(const MoeFunction *function);
+
+/// Whether result number `result` may be the very memory of argument number
+/// `argument`, which must then be dense. So a gradient accumulates in place.
+/// It gives 0 for a number that is out of range, and for NULL.
+MOE_API int moeFunctionCanOverwrite(const MoeFunction *function, size_t result,
+                                    size_t argument);
 
 /// Finds a function by name. A `name` of NULL stands for the only function.
 MOE_FALLIBLE MoeStatus moeModuleFindFunction(const MoeModule *module,
@@ -139,7 +149,8 @@ typedef struct MoeCall {
   /// Either every argument that can be packed is, or none is.
   const DLTensor *arguments;
   size_t numArguments;
-  /// No result may overlap another tensor or the workspace.
+  /// No result may overlap another tensor or the workspace, but as
+  /// moeFunctionCanOverwrite allows.
   const DLTensor *results;
   size_t numResults;
   /// Scratch memory on the tensors' device. Its contents do not matter.

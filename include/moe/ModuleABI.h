@@ -13,6 +13,7 @@
 //      "start": "after"}],        or "early" or "together"; see below
 //    "functions": [{
 //      "name": "layer",
+//      "follows": 0,              in a step: an earlier function's number
 //      "arguments": [{
 //        "name": "x", "dtype": "bf16",   f32 bf16 f16 f64 i8 i32 i64
 //        "shape": [-1, 2048],            only the first size may be -1
@@ -20,7 +21,8 @@
 //        "packed_bytes": 0}],            if not 0: see MoeAbiPack
 //      "results": [{
 //        "name": "y", "dtype": "bf16", "shape": [-1, 2048],
-//        "rows": {"argument": 0, "times": 1}}],       if the first size is -1
+//        "rows": {"argument": 0, "times": 1},         if the first size is -1
+//        "overwrites": [0]}],            arguments whose memory it may be
 //      "equal": [[{"argument": 0, "times": 1}, {"times": 64}]]}]}
 //
 // {"argument": a, "times": n} is n times the first size of argument a, or just
@@ -90,7 +92,8 @@ typedef void MoeAbiTask(const int64_t *arguments, int64_t thread,
 /// One call of a function. Every field is 8 bytes.
 struct MoeAbiCall {
   /// The data of the arguments, then of the results. All are dense but for
-  /// `rowStrides`, and no result overlaps another tensor or the workspace.
+  /// `rowStrides`, and no result overlaps another tensor or the workspace,
+  /// unless it is exactly an argument that it "overwrites".
   void *const *tensors;
   /// For each argument whose first size is -1: that size, and the distance
   /// between its rows in elements.

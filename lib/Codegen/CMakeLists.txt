@@ -3,6 +3,7 @@ moe_add_library(MoECodegen
   ExpandMath.cpp
   Generate.cpp
   Host.cpp
+  InPlace.cpp
   Kernel.cpp
   KernelBuilder.cpp
   MachineCode.cpp

@@ -1,6 +1,7 @@
 // Writes a function's entry in the manifest.
 
 #include "Manifest.h"
+#include "InPlace.h"
 #include "moe/Dialect/Names.h"
 #include "moe/Transforms/Extent.h"
 
@@ -54,6 +55,29 @@ static SmallVector<int64_t> findRowLimits(func::FuncOp function) {
   return limits;
 }
 
+static json::Array listOverwritten(func::FuncOp function, OpResult result) {
+  json::Array numbers;
+  for (BlockArgument argument : function.getArguments())
+    if (canOverwrite(result, argument))
+      numbers.push_back(argument.getArgNumber());
+  return numbers;
+}
+
+/// The number, among the public functions, of the one that `follows` names.
+static FailureOr<int64_t> findFollowed(func::FuncOp function,
+                                       Attribute follows) {
+  int64_t number = 0;
+  for (auto earlier : function->getBlock()->getOps<func::FuncOp>()) {
+    if (earlier == function)
+      break;
+    if (earlier.isPublic() && follows == FlatSymbolRefAttr::get(earlier))
+      return number;
+    number += earlier.isPublic();
+  }
+  return function.emitOpError("follows ")
+         << follows << ", which is not a public function before it";
+}
+
 FailureOr<json::Object> moe::describeFunction(func::FuncOp function,
                                               ArrayRef<int64_t> packedBytes) {
   SmallVector<int64_t> limits = findRowLimits(function);
@@ -80,13 +104,21 @@ FailureOr<json::Object> moe::describeFunction(func::FuncOp function,
       return failure();
     if (!cast<ShapedType>(result.getType()).hasStaticShape())
       (*entry)["rows"] = describe(*getRows(result));
+    (*entry)["overwrites"] = listOverwritten(function, cast<OpResult>(result));
     results.push_back(std::move(*entry));
   }
 
   for (auto [a, b] : getEqualExtents(function))
     equal.push_back(json::Array{describe(a), describe(b)});
-  return json::Object{{"name", function.getName().str()},
+  json::Object object{{"name", function.getName().str()},
                       {"arguments", std::move(arguments)},
                       {"results", std::move(results)},
                       {"equal", std::move(equal)}};
+  if (Attribute follows = function->getAttr(MoEDialect::followsAttrName)) {
+    FailureOr<int64_t> number = findFollowed(function, follows);
+    if (failed(number))
+      return failure();
+    object["follows"] = *number;
+  }
+  return object;
 }

@@ -83,6 +83,11 @@ const MoeFunctionInfo *moeFunctionGetInfo(const MoeFunction *function) {
   return function ? &function->getInfo() : nullptr;
 }
 
+int moeFunctionCanOverwrite(const MoeFunction *function, size_t result,
+                            size_t argument) {
+  return function && function->canOverwrite(result, argument);
+}
+
 MoeStatus moeModuleFindFunction(const MoeModule *module, const char *name,
                                 const MoeFunction **out) {
   return guarded([&] {

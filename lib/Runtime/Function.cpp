@@ -145,8 +145,17 @@ MoeFunction::MoeFunction(const MoeModule &module, size_t index)
                          {matrices, bytes}});
     }
   }
-  info = {spec.name.c_str(), spec.arguments.size(), spec.results.size(),
-          tensors.data(), tensors.data() + spec.arguments.size()};
+  info = {spec.name.c_str(),
+          spec.arguments.size(),
+          spec.results.size(),
+          tensors.data(),
+          tensors.data() + spec.arguments.size(),
+          spec.follows ? &module.getFunction(*spec.follows) : nullptr};
+}
+
+bool MoeFunction::canOverwrite(size_t result, size_t argument) const {
+  return result < spec.results.size() &&
+         std::ranges::count(spec.results[result].overwrites, argument);
 }
 
 void MoeFunction::getResultShape(const MoeCall &call, size_t result,
@@ -251,7 +260,9 @@ MoeFunction::CheckedCall::CheckedCall(const MoeFunction &function,
                                 workspaceBytes, MOE_ABI_ALIGNMENT));
   for (size_t written = call.numArguments; written < regions.size(); ++written)
     for (size_t other = 0; other < written; ++other)
-      regions[written].checkDisjointFrom(regions[other]);
+      if (!regions[written].coincidesWith(regions[other]) ||
+          !function.canOverwrite(written - call.numArguments, other))
+        regions[written].checkDisjointFrom(regions[other]);
 
   data.resize(numTensors);
   rowStrides.resize(numTensors);

@@ -14,6 +14,7 @@ struct MoeFunction {
   MoeFunction &operator=(const MoeFunction &) = delete;
 
   const MoeFunctionInfo &getInfo() const { return info; }
+  bool canOverwrite(size_t result, size_t argument) const;
   void getResultShape(const MoeCall &call, size_t result, int64_t *shape) const;
   size_t getWorkspaceSize(const MoeCall &call) const;
   void run(const MoeCall &call) const;

@@ -67,17 +67,28 @@ static TensorSpec readArgument(const json &object, DLDeviceType device) {
   return argument;
 }
 
-static FunctionSpec readFunction(const json &object, DLDeviceType device) {
+static TensorSpec readResult(const json &object, const FunctionSpec &function) {
+  TensorSpec result = readTensor(object, "result");
+  if (result.isDynamic())
+    result.rows = readRowCount(object.at("rows"), function);
+  result.overwrites = object.value("overwrites", std::vector<size_t>());
+  for (size_t argument : result.overwrites)
+    if (argument >= function.arguments.size())
+      malformed(result.label, " overwrites argument number ", argument);
+  return result;
+}
+
+/// `manifest` has the functions before this one.
+static FunctionSpec readFunction(const json &object, const Manifest &manifest) {
   FunctionSpec function;
   object.at("name").get_to(function.name);
+  if (object.contains("follows"))
+    function.follows =
+        readInteger(object, "follows", 0, std::ssize(manifest.functions) - 1);
   for (const json &entry : object.at("arguments"))
-    function.arguments.push_back(readArgument(entry, device));
-  for (const json &entry : object.at("results")) {
-    TensorSpec result = readTensor(entry, "result");
-    if (result.isDynamic())
-      result.rows = readRowCount(entry.at("rows"), function);
-    function.results.push_back(std::move(result));
-  }
+    function.arguments.push_back(readArgument(entry, manifest.deviceType));
+  for (const json &entry : object.at("results"))
+    function.results.push_back(readResult(entry, function));
   for (const json &pair : object.value("equal", json::array()))
     function.equalRows.emplace_back(readRowCount(pair.at(0), function),
                                     readRowCount(pair.at(1), function));
@@ -138,7 +149,7 @@ static Manifest readManifest(const json &object) {
     malformed("the target is '", manifest.target, "'");
   }
   for (const json &entry : object.at("functions"))
-    manifest.functions.push_back(readFunction(entry, manifest.deviceType));
+    manifest.functions.push_back(readFunction(entry, manifest));
   return manifest;
 }
 

@@ -31,10 +31,14 @@ struct TensorSpec {
   int64_t maxRows = 0;     ///< Of a dynamic argument.
   int64_t packedBytes = 0; ///< Of each matrix of an argument.
   RowCount rows;           ///< Of a dynamic result.
+  /// Of a result: the arguments whose memory it may be.
+  std::vector<size_t> overwrites;
 };
 
 struct FunctionSpec {
   std::string name;
+  /// The number of an earlier function.
+  std::optional<size_t> follows;
   std::vector<TensorSpec> arguments, results;
   std::vector<std::pair<RowCount, RowCount>> equalRows;
 };

@@ -18,6 +18,9 @@ struct MoeModule {
   const moe::runtime::Manifest &getManifest() const { return manifest; }
   const moe::runtime::Image &getImage() const { return image; }
 
+  const MoeFunction &getFunction(size_t index) const {
+    return functions[index];
+  }
   /// A null `name` stands for the only function.
   const MoeFunction &findFunction(const char *name) const;
 

@@ -34,6 +34,10 @@ struct Region {
   static Region get(std::string_view label, void *data, uint64_t offset,
                     uint64_t bytes, size_t alignment);
   void checkDisjointFrom(const Region &other) const;
+  bool coincidesWith(const Region &other) const {
+    return data == other.data && bytes == other.bytes &&
+           rowStride == other.rowStride;
+  }
 
   std::string_view label;
   char *data;

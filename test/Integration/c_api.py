@@ -3,6 +3,7 @@
 Scenarios run in a child process: the emulator needs one, and a crash then fails only its test.
 """
 
+import copy
 import ctypes
 import faulthandler
 import functools
@@ -84,7 +85,11 @@ DLTensor = structure(
 TensorInfo = structure(name=c_char_p, dtype=DataType, ndim=c_int, shape=Sizes, packed=c_int64 * 2)
 FunctionInfo = structure(
     name=c_char_p, num_arguments=c_size_t, num_results=c_size_t, arguments=POINTER(TensorInfo),
-    results=POINTER(TensorInfo),
+    results=POINTER(TensorInfo), follows=c_void_p,
+)  # fmt: skip
+ModuleInfo = structure(
+    device_type=c_int, target=c_char_p, source=c_char_p, num_functions=c_size_t,
+    functions=POINTER(c_void_p),
 )  # fmt: skip
 Call = structure(
     arguments=POINTER(DLTensor), num_arguments=c_size_t, results=POINTER(DLTensor),
@@ -140,20 +145,42 @@ def to_numpy(dtype):
 
 
 class Module:
-    """A module's only function, and the device that it runs on. Nothing is ever freed."""
+    """A module's first function, and the device that it runs on. Nothing is ever freed."""
 
     def __init__(self, path):
         self.library = library = ctypes.CDLL(BIN.parent / "lib" / "libmoe-runtime.so")
         library.moeStatusGetMessage.restype = c_char_p
-        library.moeModuleGetInfo.restype = POINTER(c_int)
+        library.moeModuleGetInfo.restype = POINTER(ModuleInfo)
         library.moeFunctionGetInfo.restype = POINTER(FunctionInfo)
-        self.module, self.function = c_void_p(), c_void_p()
+        self.module = c_void_p()
         self.api("moeModuleLoad", bytes(path), byref(self.module))
-        self.api("moeModuleFindFunction", self.module, None, byref(self.function))
-        self.device = Device(library.moeModuleGetInfo(self.module)[0], 0)
-        info = library.moeFunctionGetInfo(self.function)[0]
+        info = library.moeModuleGetInfo(self.module)[0]
+        self.device = Device(info.device_type, 0)
+        self.functions = info.functions[: info.num_functions]
+        self.select(self.functions[0])
+
+    def select(self, function):
+        self.function = c_void_p(function)
+        info = self.library.moeFunctionGetInfo(self.function)[0]
+        self.name, self.follows = info.name.decode(), info.follows
         self.arguments = {t.name.decode(): t for t in info.arguments[: info.num_arguments]}
         self.results = {t.name.decode(): t for t in info.results[: info.num_results]}
+        return self
+
+    def __getitem__(self, name):
+        """The same module, with another function."""
+        function = c_void_p()
+        self.api("moeModuleFindFunction", self.module, name.encode(), byref(function))
+        return copy.copy(self).select(function.value)
+
+    def list_overwrites(self):
+        """The pairs of a result and an argument whose memory it may be."""
+        return {
+            (result, argument)
+            for r, result in enumerate(self.results)
+            for a, argument in enumerate(self.arguments)
+            if self.library.moeFunctionCanOverwrite(self.function, c_size_t(r), c_size_t(a))
+        }
 
     def api(self, name, *arguments):
         function = getattr(self.library, name)
@@ -217,8 +244,11 @@ class Module:
         call.workspace_bytes = size.value
         return call
 
-    def prepare(self, buffers, threads=0, fill=0xFF):
-        """Gives a whole call and its results. Those and the workspace are filled with a byte."""
+    def prepare(self, buffers, threads=0, fill=0xFF, into=None):
+        """Gives a whole call and its results. Those and the workspace are filled with a byte.
+
+        `into` has buffers for some of the results, which are left as they are.
+        """
         call, results = self.start_call(buffers, threads), {}
         for number, (name, info) in enumerate(self.results.items()):
             shape = (c_int64 * info.ndim)()
@@ -226,6 +256,7 @@ class Module:
                 "moeFunctionGetResultShape", self.function, byref(call), c_size_t(number), shape
             )
             results[name] = self.allocate(shape, to_numpy(info.dtype), fill)
+        results |= into or {}
         call.results = (DLTensor * len(results))(*map(self.describe, results.values()))
         call.num_results = len(results)
         call.workspace = self.allocate([call.workspace_bytes], np.uint8, fill).address

@@ -9,6 +9,20 @@ using namespace llvm;
 using namespace moe;
 using namespace std::chrono_literals;
 
+static void printParts(const Timing &timing, raw_ostream &report) {
+  for (const FunctionTiming &function : timing.functions) {
+    if (timing.functions.size() > 1) {
+      report << formatv("{0}: {1:F4} ms", function.name, function.median);
+      if (function.savedBytes)
+        report << formatv(", saves {0:F3} MB", function.savedBytes / 1e6);
+      report << '\n';
+    }
+    for (const KernelTime &kernel : function.kernels)
+      report << formatv("{0,12:F4} ms  {1}\n", kernel.milliseconds,
+                        kernel.name);
+  }
+}
+
 Error moe::runBenchmark(const Layer &layer, const Bindings &bindings,
                         const ExecutionOptions &executionOptions,
                         const BenchmarkOptions &options, raw_ostream &report) {
@@ -28,14 +42,11 @@ Error moe::runBenchmark(const Layer &layer, const Bindings &bindings,
         "median {0:F4} ms, fastest {1:F4} ms of {2} runs on {3} ({4}",
         timing->median, timing->fastest, timing->runs, timer->getDeviceName(),
         layer.getTarget());
-    if (!timing->kernels) {
+    if (timing->hasKernels)
+      report << (executionOptions.graph ? ", as a graph)\n" : ")\n");
+    else
       report << ", threads: " << executionOptions.threads << ")\n";
-      return Error::success();
-    }
-    report << (executionOptions.graph ? ", as a graph)\n" : ")\n");
-    for (const KernelTime &kernel : *timing->kernels)
-      report << formatv("{0,12:F4} ms  {1}\n", kernel.milliseconds,
-                        kernel.name);
+    printParts(*timing, report);
     return Error::success();
   }
 
@@ -51,6 +62,10 @@ Error moe::runBenchmark(const Layer &layer, const Bindings &bindings,
     out.attribute("emulated", timer->isEmulated());
     out.attribute("compile_ms", layer.getCompileMilliseconds());
     out.attribute("workspace_bytes", (*execution)->getWorkspaceBytes());
+    uint64_t savedBytes = 0;
+    for (const FunctionTiming &function : timing->functions)
+      savedBytes += function.savedBytes;
+    out.attribute("saved_bytes", savedBytes);
   });
   report << '\n';
   return Error::success();

@@ -13,8 +13,6 @@
 using namespace llvm;
 using namespace moe;
 
-static bool isFloat(DType dtype) { return canConvert(dtype, DType::F32); }
-
 static bool isSignedInteger(DType dtype) {
   return is_contained({DType::I8, DType::I16, DType::I32, DType::I64}, dtype);
 }
@@ -45,6 +43,11 @@ static Error readIntegers(const Binding &binding, int64_t first, int64_t count,
 Error Binding::read(int64_t first, int64_t count, void *out) const {
   if (random) {
     random->generate(first, count, out);
+    return Error::success();
+  }
+  if (saved) {
+    int64_t bytes = getBitWidth(dtype) / 8;
+    std::memcpy(out, saved->getData() + first * bytes, count * bytes);
     return Error::success();
   }
   if (canConvert(stored->getDType(), dtype))
@@ -94,6 +97,9 @@ static Error bindShape(Binding &binding, const MoeTensorInfo &argument) {
       binding.shape[0] = flat[0] = countRows(batch);
     }
   }
+  // Some writers have no tensors of rank 0.
+  if (binding.shape.empty() && flat == Shape{1})
+    flat.clear();
   if (flat != binding.shape)
     return makeError("tensor '{0}' has shape {1}, but the layer takes {2}",
                      binding.name, formatShape(stored), expected);
@@ -104,17 +110,19 @@ namespace {
 class Binder {
 public:
   Binder(const Layer &layer, const BindingOptions &options)
-      : layer(layer), options(options) {}
+      : layer(layer), step(layer.getStep()), options(options) {}
 
   Expected<Bindings> bindAll();
 
 private:
   Error openFiles();
   Error bindStored(Binding &binding, const MoeTensorInfo &argument);
-  Error bindRandom(Binding &binding, mlir::BlockArgument value);
+  Expected<int64_t> chooseRows(StringRef name) const;
+  Error bindRandom(size_t number);
   Error reportMissing(StringRef name) const;
 
   const Layer &layer;
+  const Step &step;
   const BindingOptions &options;
   /// In the order in which they are searched.
   std::vector<std::pair<std::string, Checkpoint>> files;
@@ -170,23 +178,40 @@ Error Binder::bindStored(Binding &binding, const MoeTensorInfo &argument) {
   return checkDType(binding);
 }
 
-Error Binder::bindRandom(Binding &binding, mlir::BlockArgument value) {
-  uint64_t seed = mixBits(options.seed) + value.getArgNumber();
-  if (isFloat(binding.dtype))
-    binding.random =
-        RandomValues::normal(binding.dtype, chooseDeviation(value), seed);
-  else if (std::optional<int64_t> experts = findExpertCount(value))
-    binding.random = RandomValues::below(binding.dtype, *experts, seed);
-  else
+/// The rows of a random argument, all earlier ones being bound. A gradient has
+/// those of the tensor that it belongs to.
+Expected<int64_t> Binder::chooseRows(StringRef name) const {
+  if (std::optional<StringRef> primal = getPrimalName(name)) {
+    if (auto result = findByName(step.results, *primal);
+        result && step.results[*result].function == 0 &&
+        step.hasSeveralFunctions() && isDynamic(step.results[*result])) {
+      auto results = step.planResults(bindings.plan(), hostDevice, /*count=*/1);
+      if (!results)
+        return results.takeError();
+      return (*results)[*result].getShape()[0];
+    }
+    if (auto argument = findByName(step.arguments, *primal);
+        argument && isDynamic(step.arguments[*argument]) &&
+        bindings.arguments[*argument].shape[0] != MOE_DYNAMIC)
+      return bindings.arguments[*argument].shape[0];
+  }
+  if (!bindings.tokens)
+    return makeError("--random needs --tokens for the rows of '{0}'", name);
+  return *bindings.tokens;
+}
+
+Error Binder::bindRandom(size_t number) {
+  Binding &binding = bindings.arguments[number];
+  const Step::Argument &argument = step.arguments[number];
+  binding.random = chooseRandomValues(argument.values.front(), binding.dtype,
+                                      mixBits(options.seed) + number);
+  if (!binding.random)
     return makeError("cannot tell which integers are valid in '{0}', so "
                      "--random cannot make it; give it with --inputs",
                      binding.name);
-  if (isDynamic(layer.getArguments()[value.getArgNumber()])) {
-    if (!bindings.tokens)
-      return makeError("--random needs --tokens for the rows of '{0}'",
-                       binding.name);
-    binding.shape[0] = *bindings.tokens;
-  }
+  if (isDynamic(argument))
+    if (Error error = chooseRows(binding.name).moveInto(binding.shape[0]))
+      return error;
   // A misspelt name in a checkpoint should not pass unseen.
   if (!files.empty() && !binding.isActivation)
     WithColor::note(errs(), "moe-run")
@@ -197,12 +222,11 @@ Error Binder::bindRandom(Binding &binding, mlir::BlockArgument value) {
 Expected<Bindings> Binder::bindAll() {
   if (Error error = openFiles())
     return error;
-  auto values = layer.getSourceFunction().getArguments();
-  for (auto [argument, value] : zip_equal(layer.getArguments(), values)) {
+  for (const Step::Argument &argument : step.arguments) {
     bindings.arguments.push_back(
         {argument.name, toDType(argument.dtype),
          Shape(argument.shape, argument.shape + argument.ndim),
-         isActivation(value)});
+         isActivation(argument.values.front())});
     if (Error error = bindStored(bindings.arguments.back(), argument))
       return error;
   }
@@ -212,12 +236,12 @@ Expected<Bindings> Binder::bindAll() {
   if (options.tokens && options.tokens != bindings.tokens)
     return makeError("--tokens is {0}, but the files hold {1} tokens",
                      *options.tokens, *bindings.tokens);
-  if (options.tokens && none_of(layer.getArguments(), isDynamic))
+  if (options.tokens && none_of(step.arguments, isDynamic))
     return makeError("--tokens does not apply, as all sizes of '{0}' are fixed",
-                     layer.getInfo().name);
-  for (auto [binding, value] : zip_equal(bindings.arguments, values))
+                     layer.getName());
+  for (auto [number, binding] : enumerate(bindings.arguments))
     if (!binding.stored)
-      if (Error error = bindRandom(binding, value))
+      if (Error error = bindRandom(number))
         return error;
   return std::move(bindings);
 }
@@ -225,6 +249,13 @@ Expected<Bindings> Binder::bindAll() {
 Expected<Bindings> moe::bindArguments(const Layer &layer,
                                       const BindingOptions &options) {
   return Binder(layer, options).bindAll();
+}
+
+Tensors Bindings::plan() const {
+  Tensors tensors;
+  for (const Binding &binding : arguments)
+    tensors.emplace_back(hostDevice, binding.dtype, binding.shape);
+  return tensors;
 }
 
 Shape Bindings::restoreBatch(const MoeTensorInfo &result,

@@ -22,12 +22,17 @@ struct Binding {
   /// Exactly one of these is set.
   std::optional<StoredTensor> stored;
   std::optional<RandomValues> random;
+  /// In host memory, as an earlier function gave it.
+  const Tensor *saved = nullptr;
 };
 
 struct Bindings {
   /// The shape in which to save a result that the module gave as `shape`.
   Shape restoreBatch(const MoeTensorInfo &result,
                      llvm::ArrayRef<int64_t> shape) const;
+
+  /// The arguments on the host, in the plain layout and not yet allocated.
+  Tensors plan() const;
 
   std::vector<Binding> arguments;
   /// The rows of the first argument that has a dynamic number of them.

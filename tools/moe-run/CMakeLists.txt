@@ -7,7 +7,9 @@ moe_add_tool(moe-run runMain
   Layer.cpp
   Loader.cpp
   RandomValues.cpp
+  Results.cpp
   Roles.cpp
+  Step.cpp
   Tensor.cpp
   Timer.cpp
   Tune.cpp

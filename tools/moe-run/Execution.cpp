@@ -1,74 +1,102 @@
-// Sizes, allocates and fills a call's tensors, and runs it.
+// Sizes, allocates and fills a step's tensors, and runs it.
 
 #include "Execution.h"
 
 using namespace llvm;
 using namespace moe;
 
-void Execution::updateCall() {
-  argumentViews = getViews(arguments);
-  resultViews = getViews(results);
-  call.arguments = argumentViews.data();
-  call.numArguments = argumentViews.size();
-  call.results = resultViews.data();
-  call.numResults = resultViews.size();
-  call.workspace = workspace ? workspace->getData() : nullptr;
+Tensor &Execution::getResult(size_t index) {
+  std::optional<size_t> accumulator = getStep().results[index].accumulator;
+  return accumulator ? arguments[*accumulator] : results[index];
+}
+
+uint64_t Execution::getSavedBytes(size_t function) const {
+  uint64_t bytes = 0;
+  for (auto [info, result] : zip_equal(getStep().results, results))
+    if (info.isSaved && info.function == function)
+      bytes += result.getNumBytes();
+  return bytes;
+}
+
+void Execution::updateCalls() {
+  std::vector<DLTensor> resultViews;
+  for (size_t i = 0; i < results.size(); ++i)
+    resultViews.push_back(getResult(i).view());
+  calls.clear();
+  for (const Step::Function &function : getStep().functions) {
+    Call next{function.code,
+              function.pickInputs(getViews(arguments), resultViews),
+              function.pickResults<DLTensor>(resultViews)};
+    next.call = {.arguments = next.arguments.data(),
+                 .numArguments = next.arguments.size(),
+                 .results = next.results.data(),
+                 .numResults = next.results.size(),
+                 .workspace = workspace ? workspace->getData() : nullptr,
+                 .workspaceBytes = workspace ? workspace->getNumBytes() : 0,
+                 .threads = options.threads};
+    calls.push_back(std::move(next));
+  }
 }
 
 void Execution::planArguments() {
   DLDevice device = layer->getDevice();
-  for (auto [info, binding] : zip_equal(layer->getArguments(), bindings)) {
-    if (info.packedShape[1] && !options.inPlace)
+  // Each function has a packed layout of its own.
+  bool packs = !options.inPlace && !getStep().hasSeveralFunctions();
+  for (auto [info, binding] : zip_equal(getStep().arguments, bindings)) {
+    if (info.packedShape[1] && packs)
       arguments.emplace_back(device, DType::U8, info.packedShape);
     else
       arguments.emplace_back(device, binding.dtype, binding.shape);
   }
 }
 
-Error Execution::prepareCall(MutableArrayRef<Tensor> others) {
+Error Execution::prepareCalls(MutableArrayRef<Tensor> others) {
   DLDevice device = layer->getDevice();
-  const MoeFunction *function = layer->getFunction();
-  results.clear();
-  updateCall();
-  for (auto [index, info] : enumerate(layer->getResults())) {
-    Shape shape(info.ndim);
-    if (Error error = toError(
-            moeFunctionGetResultShape(function, &call, index, shape.data())))
-      return error;
-    results.emplace_back(device, toDType(info.dtype), shape);
-  }
-  if (Error error = toError(
-          moeFunctionGetWorkspaceSize(function, &call, &call.workspaceBytes)))
+  if (Error error = getStep().planResults(arguments, device).moveInto(results))
     return error;
-  workspace.emplace(device, DType::U8, Shape{int64_t(call.workspaceBytes)});
+  updateCalls();
+  size_t mostBytes = 0;
+  for (const Call &each : calls) {
+    size_t bytes;
+    if (Error error = toError(
+            moeFunctionGetWorkspaceSize(each.function, &each.call, &bytes)))
+      return error;
+    mostBytes = std::max(mostBytes, bytes);
+  }
+  workspace.emplace(device, DType::U8, Shape{int64_t(mostBytes)});
 
   SmallVector<Tensor *> all = {&*workspace};
-  append_range(all, make_pointer_range(results));
+  for (auto [info, result] : zip_equal(getStep().results, results))
+    if (!info.accumulator)
+      all.push_back(&result);
   append_range(all, make_pointer_range(others));
   if (Error error = allocateAll(all))
     return error;
-  updateCall();
+  updateCalls();
   if (options.poison)
     if (Error error = workspace->poison())
       return error;
-  if (options.graph) {
-    MoeGraph *captured;
-    if (Error error = toError(moeGraphCreate(function, &call, &captured)))
-      return error;
-    graph.reset(captured);
-  }
+  if (options.graph)
+    for (Call &each : calls) {
+      MoeGraph *captured;
+      if (Error error =
+              toError(moeGraphCreate(each.function, &each.call, &captured)))
+        return error;
+      each.graph.reset(captured);
+    }
   return rewind();
 }
 
 Error Execution::loadArgument(size_t index) {
   // A probe leaves most of the weights unused.
-  if (layer->getSourceFunction().getArgument(index).use_empty())
+  if (all_of(getStep().arguments[index].values,
+             [](mlir::Value value) { return value.use_empty(); }))
     return Error::success();
   const Binding &binding = bindings[index];
   const Tensor &tensor = arguments[index];
   if (tensor.getDType() == binding.dtype)
     return loader.load(binding, tensor);
-  return loader.pack(binding, layer->getFunction(), index, tensor);
+  return loader.pack(binding, calls.front().function, index, tensor);
 }
 
 Expected<std::unique_ptr<Execution>>
@@ -76,7 +104,7 @@ Execution::prepare(const Layer &layer, const Bindings &bindings,
                    const ExecutionOptions &options) {
   std::unique_ptr<Execution> execution(new Execution(layer, bindings, options));
   execution->planArguments();
-  if (Error error = execution->prepareCall(execution->arguments))
+  if (Error error = execution->prepareCalls(execution->arguments))
     return error;
   for (size_t i = 0; i < bindings.arguments.size(); ++i)
     if (Error error = execution->loadArgument(i))
@@ -86,54 +114,70 @@ Execution::prepare(const Layer &layer, const Bindings &bindings,
 
 Error Execution::switchTo(const Layer &sibling) {
   layer = &sibling;
-  return prepareCall({});
+  return prepareCalls({});
 }
 
 Error Execution::rewind() {
-  for (size_t index : redrawn.takeVector()) {
+  for (size_t index : changed.takeVector()) {
     bindings[index] = firstBindings[index];
     if (Error error = loader.load(bindings[index], arguments[index]))
       return error;
   }
   if (options.poison)
-    for (Tensor &result : results)
-      if (Error error = result.poison())
-        return error;
+    for (auto [info, result] : zip_equal(getStep().results, results))
+      if (!info.accumulator)
+        if (Error error = result.poison())
+          return error;
   return Error::success();
 }
 
-MoeStatus Execution::launch() const {
-  return graph ? moeGraphLaunch(graph.get(), call.stream)
-               : moeFunctionRun(layer->getFunction(), &call);
+MoeStatus Execution::launch(ArrayRef<Call> some) {
+  for (const Step::Result &result : getStep().results)
+    if (result.accumulator)
+      changed.insert(*result.accumulator);
+  for (const Call &each : some)
+    if (MoeStatus status =
+            each.graph ? moeGraphLaunch(each.graph.get(), /*stream=*/nullptr)
+                       : moeFunctionRun(each.function, &each.call))
+      return status;
+  return nullptr;
 }
 
 Error Execution::checkFaults() const {
   return toError(moeModuleCheckFaults(layer->getModule(), layer->getDevice(),
-                                      call.stream));
+                                      /*stream=*/nullptr));
 }
 
-Error Execution::enqueue() { return toError(launch()); }
+Error Execution::enqueue() { return toError(launch(calls)); }
 
-Expected<double> Execution::run() {
-  auto start = [](void *self) {
-    return static_cast<Execution *>(self)->launch();
+Expected<double> Execution::time(ArrayRef<Call> some) {
+  auto work = [&] { return launch(some); };
+  auto start = [](void *context) {
+    return (*static_cast<decltype(work) *>(context))();
   };
   double milliseconds;
-  if (Error error = toError(moeDeviceTime(layer->getDevice(), call.stream,
-                                          start, this, &milliseconds)))
+  if (Error error = toError(moeDeviceTime(
+          layer->getDevice(), /*stream=*/nullptr, start, &work, &milliseconds)))
     return error;
   if (Error error = checkFaults())
     return error;
   return milliseconds;
 }
 
-Expected<std::vector<KernelTime>> Execution::profile() {
+Expected<double> Execution::run() { return time(calls); }
+
+Expected<double> Execution::runFunction(size_t function) {
+  return time(calls[function]);
+}
+
+Expected<std::vector<KernelTime>> Execution::profile(size_t function) {
   std::vector<KernelTime> times;
   auto note = [](void *list, const char *name, double milliseconds) {
     static_cast<decltype(times) *>(list)->push_back({name, milliseconds});
   };
-  if (Error error = toError(
-          moeFunctionProfile(layer->getFunction(), &call, note, &times)))
+  const Call &one = calls[function];
+  if (Error error =
+          toError(moeFunctionProfile(one.function, &one.call, note, &times)))
     return error;
   if (Error error = checkFaults())
     return error;
@@ -147,7 +191,7 @@ Error Execution::redrawActivations() {
         (!tensor.isOnHost() && tensor.getNumBytes() > mostUploadedBytes))
       continue;
     binding.random->advance();
-    redrawn.insert(index);
+    changed.insert(index);
     if (Error error = loadArgument(index))
       return error;
   }
@@ -157,11 +201,11 @@ Error Execution::redrawActivations() {
 Expected<Tensors> Execution::runForResults() {
   if (Error error = run().takeError())
     return error;
-  if (workspace->isOnHost())
-    return std::move(results);
   Tensors copies;
-  for (const Tensor &result : results) {
-    Expected<Tensor> copy = result.download();
+  for (size_t i = 0; i < results.size(); ++i) {
+    Tensor &result = getResult(i);
+    Expected<Tensor> copy =
+        result.isOnHost() ? std::move(result) : result.download();
     if (!copy)
       return copy.takeError();
     copies.push_back(std::move(*copy));

@@ -20,13 +20,9 @@ Error Layer::parse(MemoryBufferRef contents) {
 
 Error Layer::compile(const CompileOptions &options) {
   tuning = options.tuning;
-  auto start = std::chrono::steady_clock::now();
   auto bytes = compileOrExplain(source, options, Output::SharedObject);
   if (!bytes)
     return bytes.takeError();
-  compileMilliseconds = std::chrono::duration<double, std::milli>(
-                            std::chrono::steady_clock::now() - start)
-                            .count();
   return load(*bytes);
 }
 
@@ -50,9 +46,10 @@ static bool isCompiledFor(StringRef actual, StringRef requested) {
 Error Layer::openCompiled(MemoryBufferRef contents,
                           const LayerOptions &options) {
   StringRef path = contents.getBufferIdentifier(), target = options.target;
-  if (!options.tuningPath.empty())
-    return makeError("'{0}' is compiled already; give --tuning to moe-compile",
-                     path);
+  bool differentiates = options.gradients && options.gradients->isRequested();
+  if (differentiates || !options.tuningPath.empty())
+    return makeError("'{0}' is compiled already; give {1} to moe-compile", path,
+                     differentiates ? "--grad" : "--tuning");
   if (Error error = load(contents.getBuffer()))
     return createFileError(path, std::move(error));
   if (!target.empty() && !isCompiledFor(getTarget(), target))
@@ -69,20 +66,32 @@ Error Layer::openIR(MemoryBufferRef contents, const LayerOptions &options) {
       options.target.empty() ? "cpu" : options.target, options.tuningPath);
   if (!compileOptions)
     return compileOptions.takeError();
-  return compile(*compileOptions);
+  auto start = std::chrono::steady_clock::now();
+  if (options.gradients)
+    if (Error error = options.gradients->apply(source, options.function))
+      return error;
+  if (Error error = compile(*compileOptions))
+    return error;
+  compileMilliseconds = std::chrono::duration<double, std::milli>(
+                            std::chrono::steady_clock::now() - start)
+                            .count();
+  return Error::success();
 }
 
-Error Layer::selectFunction(const char *name) {
-  if (Error error =
-          toError(moeModuleFindFunction(getModule(), name, &function)))
-    return name || moeModuleGetInfo(getModule())->numFunctions == 0
-               ? std::move(error)
-               : makeError("{0} with --function", toString(std::move(error)));
-  sourceFunction = source.lookupSymbol<mlir::func::FuncOp>(getInfo().name);
-  if (!sourceFunction ||
-      sourceFunction.getNumArguments() != getInfo().numArguments)
-    return makeError("the module's source does not match its function '{0}'",
-                     getInfo().name);
+Error Layer::selectLike(const Layer &original) {
+  std::vector<const MoeFunction *> functions;
+  for (const Step::Function &function : original.step.functions)
+    if (auto op = source.lookupSymbol<mlir::func::FuncOp>(function.getName());
+        op && op.isPublic())
+      if (Error error = toError(moeModuleFindFunction(
+              getModule(), function.getInfo().name, &functions.emplace_back())))
+        return error;
+  return select(functions);
+}
+
+Error Layer::select(ArrayRef<const MoeFunction *> functions) {
+  if (Error error = Step::link(functions, source).moveInto(step))
+    return error;
   // A missing GPU should show before gigabytes of weights are read.
   return toError(moeModulePrepare(getModule(), getDevice()));
 }
@@ -95,8 +104,10 @@ Expected<Layer> Layer::open(MemoryBufferRef contents,
   if (Error error = isCompiled ? layer.openCompiled(contents, options)
                                : layer.openIR(contents, options))
     return error;
-  if (Error error = layer.selectFunction(
-          options.function.empty() ? nullptr : options.function.c_str()))
+  auto functions = selectFunctions(layer.getModule(), options.function);
+  if (!functions)
+    return functions.takeError();
+  if (Error error = layer.select(*functions))
     return error;
   return layer;
 }
@@ -107,7 +118,7 @@ Expected<Layer> Layer::compileSibling(mlir::ModuleOp source,
   sibling.source = source;
   if (Error error = sibling.compile(options))
     return error;
-  if (Error error = sibling.selectFunction(getInfo().name))
+  if (Error error = sibling.selectLike(*this))
     return error;
   return sibling;
 }
@@ -118,7 +129,7 @@ Expected<Layer> Layer::loadSibling(mlir::ModuleOp source,
   sibling.source = source;
   if (Error error = sibling.load(bytes))
     return error;
-  if (Error error = sibling.selectFunction(getInfo().name))
+  if (Error error = sibling.selectLike(*this))
     return error;
   return sibling;
 }

@@ -1,12 +1,11 @@
-// The function to run: its compiled code, and the IR that it came from.
+// The step to run: its compiled code, and the IR that it came from.
 
 #ifndef MOE_TOOLS_RUN_LAYER_H
 #define MOE_TOOLS_RUN_LAYER_H
 
+#include "../moe-compile/GradientOptions.h"
 #include "../moe-compile/IRFile.h"
-#include "Tensor.h"
-
-#include "mlir/Dialect/Func/IR/FuncOps.h"
+#include "Step.h"
 
 namespace moe {
 
@@ -15,8 +14,9 @@ struct LayerOptions {
   /// By default a module's own, or else the CPU.
   std::string target;
   std::string tuningPath;
-  /// By default the only one.
+  /// By default the only step.
   std::string function;
+  const GradientOptions *gradients = nullptr;
 };
 
 class Layer {
@@ -25,8 +25,8 @@ public:
   static llvm::Expected<Layer> open(llvm::MemoryBufferRef contents,
                                     const LayerOptions &options);
 
-  /// Compiles the function of this name in `source`, which must outlive the
-  /// result.
+  /// Compiles `source`, which must outlive the result, into a step of those
+  /// functions of this one that it has.
   llvm::Expected<Layer> compileSibling(mlir::ModuleOp source,
                                        const CompileOptions &options) const;
   /// The same, if `source` has already been compiled to `bytes`.
@@ -34,16 +34,9 @@ public:
                                     llvm::StringRef bytes) const;
 
   const MoeModule *getModule() const { return module.get(); }
-  const MoeFunction *getFunction() const { return function; }
-  const MoeFunctionInfo &getInfo() const {
-    return *moeFunctionGetInfo(function);
-  }
-  llvm::ArrayRef<MoeTensorInfo> getArguments() const {
-    return {getInfo().arguments, getInfo().numArguments};
-  }
-  llvm::ArrayRef<MoeTensorInfo> getResults() const {
-    return {getInfo().results, getInfo().numResults};
-  }
+  const Step &getStep() const { return step; }
+  /// That of the step's first function.
+  llvm::StringRef getName() const { return step.functions.front().getName(); }
   llvm::StringRef getTarget() const {
     return moeModuleGetInfo(getModule())->target;
   }
@@ -51,7 +44,6 @@ public:
     return {moeModuleGetInfo(getModule())->deviceType, 0};
   }
   mlir::ModuleOp getSource() const { return source; }
-  mlir::func::FuncOp getSourceFunction() const { return sourceFunction; }
   CompileOptions getCompileOptions() const {
     return {getTarget().str(), tuning};
   }
@@ -68,21 +60,17 @@ private:
                            const LayerOptions &options);
   llvm::Error openIR(llvm::MemoryBufferRef contents,
                      const LayerOptions &options);
-  llvm::Error selectFunction(const char *name);
+  llvm::Error select(llvm::ArrayRef<const MoeFunction *> functions);
+  llvm::Error selectLike(const Layer &original);
 
   std::unique_ptr<IRFile> file;
   mlir::ModuleOp source;
-  mlir::func::FuncOp sourceFunction;
   std::unique_ptr<MoeModule, void (*)(MoeModule *)> module{nullptr,
                                                            moeModuleDestroy};
-  const MoeFunction *function = nullptr;
+  Step step;
   Tuning tuning;
   std::optional<double> compileMilliseconds;
 };
-
-inline bool isDynamic(const MoeTensorInfo &tensor) {
-  return tensor.ndim > 0 && tensor.shape[0] == MOE_DYNAMIC;
-}
 
 } // namespace moe
 

@@ -1,12 +1,14 @@
-// Follows an argument's uses to learn what it holds.
+// Follows an argument's uses to learn what it holds. The layer may have been
+// decomposed, as differentiating does.
 
 #include "Roles.h"
+#include "Step.h"
 
-#include "moe/Dialect/MoEOps.h"
+#include "moe/Dialect/Names.h"
 
-#include "mlir/Dialect/Func/IR/FuncOps.h"
 #include "mlir/Dialect/Linalg/IR/Linalg.h"
 #include "mlir/Dialect/Tensor/IR/Tensor.h"
+#include "mlir/Dialect/Utils/StaticValueUtils.h"
 #include "llvm/ADT/SetVector.h"
 
 #include <cmath>
@@ -50,13 +52,19 @@ static bool hasDynamicShape(Value value) {
   return type && !type.hasStaticShape();
 }
 
-bool moe::isActivation(Value argument) {
+static bool isGradient(BlockArgument argument) {
+  auto function = cast<func::FuncOp>(argument.getOwner()->getParentOp());
+  return getPrimalName(getArgumentName(function, argument.getArgNumber()))
+      .has_value();
+}
+
+bool moe::isActivation(BlockArgument argument) {
   if (hasDynamicShape(argument))
     return true;
   // With a fixed number of tokens, the ops have to tell.
   return llvm::any_of(argument.getUses(), [](OpOperand &use) {
     return isa<DispatchOp, CombineOp>(use.getOwner()) ||
-           (isa<GateOp, ExpertMatmulOp>(use.getOwner()) &&
+           (isa<GateOp, GatherOp, ExpertMatmulOp>(use.getOwner()) &&
             use.getOperandNumber() == 0);
   });
 }
@@ -80,17 +88,42 @@ static std::optional<double> getFanIn(OpOperand &use) {
   return fanIn;
 }
 
-double moe::chooseDeviation(Value argument) {
+/// Whether `argument` reaches the results through selections alone.
+static bool onlyRanks(BlockArgument argument) {
+  SetVector<Value> values;
+  values.insert(argument);
+  bool ranks = false;
+  for (size_t i = 0; i < values.size(); ++i)
+    for (Operation *nested : values[i].getUsers()) {
+      Operation *user = argument.getOwner()->findAncestorOpInBlock(*nested);
+      if (isa<func::ReturnOp>(user))
+        return false;
+      if (isa<TopKOp>(user))
+        ranks = true;
+      else if (!isa<tensor::DimOp>(user))
+        values.insert_range(user->getResults());
+    }
+  return ranks;
+}
+
+static double chooseDeviation(BlockArgument argument) {
   // Large enough for a check to notice a lost bias, and small beside logits.
   constexpr double biasDeviation = 0.1;
-  if (isActivation(argument))
+  if (isActivation(argument) || isGradient(argument))
     return 1;
+  auto type = cast<ShapedType>(argument.getType());
+  // A selection bias is added to scores, which are near 1 / E.
+  auto getSelectionDeviation = [&] {
+    return biasDeviation / double(type.getNumElements());
+  };
+  if (type.getRank() == 1 && onlyRanks(argument))
+    return getSelectionDeviation();
   for (OpOperand *use : findUses(argument)) {
     if (auto gate = dyn_cast<GateOp>(use->getOwner())) {
       if (use->get() == gate.getExpertScale())
         return 1;
-      if (use->get() == gate.getSelectionBias()) // Scores are near 1 / E.
-        return biasDeviation / gate.getNumExperts();
+      if (use->get() == gate.getSelectionBias())
+        return getSelectionDeviation();
     }
     // A weight that has been broadcast over tokens is a bias or a scale.
     if (hasDynamicShape(use->get()))
@@ -101,15 +134,42 @@ double moe::chooseDeviation(Value argument) {
   return biasDeviation;
 }
 
-std::optional<int64_t> moe::findExpertCount(Value argument) {
+/// The number of experts, if `use` takes expert ids.
+static std::optional<int64_t> getExpertCount(OpOperand &use) {
+  Operation *user = use.getOwner();
+  if (auto dispatch = dyn_cast<DispatchOp>(user))
+    return dispatch.getExperts();
+  if (auto route = dyn_cast<RouteOp>(user))
+    return route.getExperts();
+  if (auto gate = dyn_cast<GateOp>(user))
+    return gate.getNumExperts();
+  auto generic = dyn_cast<linalg::GenericOp>(user);
+  if (!generic || !generic.getMatchingBlockArgument(&use).hasOneUse())
+    return std::nullopt;
+  auto check = dyn_cast<CheckIndexOp>(
+      *generic.getMatchingBlockArgument(&use).user_begin());
+  if (!check || check.getKind() != IndexKind::Expert)
+    return std::nullopt;
+  return getConstantIntValue(check.getBound());
+}
+
+/// The number of experts, if `argument` is used only as expert ids.
+static std::optional<int64_t> findExpertCount(Value argument) {
   int64_t experts = INT64_MAX;
-  for (Operation *user : argument.getUsers()) {
-    if (auto dispatch = dyn_cast<DispatchOp>(user))
-      experts = std::min<int64_t>(experts, dispatch.getExperts());
-    else if (auto gate = dyn_cast<GateOp>(user))
-      experts = std::min(experts, gate.getNumExperts());
-    else if (!isa<tensor::DimOp, func::ReturnOp>(user))
+  for (OpOperand &use : argument.getUses()) {
+    if (std::optional<int64_t> count = getExpertCount(use))
+      experts = std::min(experts, *count);
+    else if (!isa<tensor::DimOp, func::ReturnOp>(use.getOwner()))
       return std::nullopt;
   }
   return experts == INT64_MAX ? std::nullopt : std::optional(experts);
+}
+
+std::optional<RandomValues>
+moe::chooseRandomValues(BlockArgument argument, DType dtype, uint64_t seed) {
+  if (canConvert(dtype, DType::F32))
+    return RandomValues::normal(dtype, chooseDeviation(argument), seed);
+  if (std::optional<int64_t> experts = findExpertCount(argument))
+    return RandomValues::below(dtype, *experts, seed);
+  return std::nullopt;
 }

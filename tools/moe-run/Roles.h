@@ -3,6 +3,8 @@
 #ifndef MOE_TOOLS_RUN_ROLES_H
 #define MOE_TOOLS_RUN_ROLES_H
 
+#include "RandomValues.h"
+
 #include "mlir/IR/Value.h"
 
 #include <optional>
@@ -10,14 +12,12 @@
 namespace moe {
 
 /// Whether `argument` holds a value for each token, unlike a weight.
-bool isActivation(mlir::Value argument);
+bool isActivation(mlir::BlockArgument argument);
 
-/// The standard deviation of random values for a float argument that keeps
-/// results near 1 and routing near uniform.
-double chooseDeviation(mlir::Value argument);
-
-/// The number of experts, if `argument` is used only as expert ids.
-std::optional<int64_t> findExpertCount(mlir::Value argument);
+/// Values for `argument` that keep results near 1 and routing near uniform.
+/// None for integers of which it cannot be told which are valid.
+std::optional<RandomValues> chooseRandomValues(mlir::BlockArgument argument,
+                                               DType dtype, uint64_t seed);
 
 } // namespace moe
 

@@ -4,6 +4,8 @@
 
 #include "llvm/Support/WithColor.h"
 
+#include <map>
+
 using namespace llvm;
 using namespace moe;
 
@@ -11,11 +13,19 @@ void Timing::writeAttributes(json::OStream &out) const {
   out.attribute("median_ms", median);
   out.attribute("min_ms", fastest);
   out.attribute("runs", runs);
-  if (kernels)
+  out.attributeArray("functions", [&] {
+    for (const FunctionTiming &function : functions)
+      out.value(json::Object{{"name", function.name},
+                             {"median_ms", function.median},
+                             {"saved_bytes", function.savedBytes}});
+  });
+  if (hasKernels)
     out.attributeArray("kernels", [&] {
-      for (const KernelTime &kernel : *kernels)
-        out.value(json::Object{{"name", kernel.name},
-                               {"median_ms", kernel.milliseconds}});
+      for (const FunctionTiming &function : functions)
+        for (const KernelTime &kernel : function.kernels)
+          out.value(json::Object{{"name", kernel.name},
+                                 {"function", function.name},
+                                 {"median_ms", kernel.milliseconds}});
     });
 }
 
@@ -49,9 +59,8 @@ Error moe::Timer::sample(Execution &execution, size_t runs,
     // The same few tokens again would choose the same experts.
     if (Error error = execution.redrawActivations())
       return error;
-    if (flusher)
-      if (Error error = flusher->enqueue())
-        return error;
+    if (Error error = flush())
+      return error;
     if (Error error = run())
       return error;
   }
@@ -66,24 +75,54 @@ Error moe::Timer::sample(Execution &execution, int share,
              : sample(execution, fewestRuns, options.duration / share, run);
 }
 
-Expected<std::vector<KernelTime>>
-moe::Timer::measureKernels(Execution &execution) {
-  // The sizes alone decide which kernels run.
-  std::vector<KernelTime> kernels;
-  std::vector<std::vector<double>> times;
-  auto profile = [&]() -> Error {
-    if (Error error = execution.profile().moveInto(kernels))
+Error moe::Timer::sampleFunctions(Execution &execution,
+                                  function_ref<Error(size_t)> run) {
+  return sample(execution, /*share=*/5, [&]() -> Error {
+    for (size_t i = 0; i < execution.getStep().functions.size(); ++i) {
+      // In a model, other layers run between a layer's functions.
+      if (Error error = i > 0 ? flush() : Error::success())
+        return error;
+      if (Error error = run(i))
+        return error;
+    }
+    return Error::success();
+  });
+}
+
+Error moe::Timer::measureFunctions(Execution &execution, Timing &timing) {
+  const Step &step = execution.getStep();
+  std::vector<std::vector<double>> times(step.functions.size());
+  auto run = [&](size_t i) {
+    return execution.runFunction(i).moveInto(times[i].emplace_back());
+  };
+  if (!step.hasSeveralFunctions())
+    times[0] = {timing.median};
+  else if (Error error = sampleFunctions(execution, run))
+    return error;
+  for (auto [i, function] : enumerate(step.functions))
+    timing.functions.push_back({function.getName().str(), findMedian(times[i]),
+                                execution.getSavedBytes(i)});
+  return Error::success();
+}
+
+Error moe::Timer::measureKernels(Execution &execution, Timing &timing) {
+  // The sizes alone decide which kernels run, so their place names them.
+  std::map<std::pair<size_t, size_t>, std::vector<double>> times;
+  auto profile = [&](size_t i) -> Error {
+    std::vector<KernelTime> &kernels = timing.functions[i].kernels;
+    if (Error error = execution.profile(i).moveInto(kernels))
       return error;
-    times.resize(kernels.size());
-    for (auto [kernel, list] : zip_equal(kernels, times))
-      list.push_back(kernel.milliseconds);
+    for (auto [place, kernel] : enumerate(kernels))
+      times[{i, place}].push_back(kernel.milliseconds);
     return Error::success();
   };
-  if (Error error = sample(execution, /*share=*/5, profile))
+  if (Error error = sampleFunctions(execution, profile))
     return error;
-  for (auto [kernel, list] : zip_equal(kernels, times))
-    kernel.milliseconds = findMedian(list);
-  return kernels;
+  for (const auto &[place, list] : times)
+    timing.functions[place.first].kernels[place.second].milliseconds =
+        findMedian(list);
+  timing.hasKernels = true;
+  return Error::success();
 }
 
 Expected<Timing> moe::Timer::measure(Execution &execution) {
@@ -96,8 +135,10 @@ Expected<Timing> moe::Timer::measure(Execution &execution) {
   if (Error error = sample(execution, /*share=*/1, run))
     return error;
   Timing timing{findMedian(times), *min_element(times), times.size()};
+  if (Error error = measureFunctions(execution, timing))
+    return error;
   if (flusher)
-    if (Error error = measureKernels(execution).moveInto(timing.kernels))
+    if (Error error = measureKernels(execution, timing))
       return error;
   return timing;
 }

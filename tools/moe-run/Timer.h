@@ -11,6 +11,16 @@
 
 namespace moe {
 
+/// The medians of one function of a step, in milliseconds.
+struct FunctionTiming {
+  std::string name;
+  double median;
+  /// What it keeps for later functions.
+  uint64_t savedBytes;
+  /// On CUDA.
+  std::vector<KernelTime> kernels;
+};
+
 /// In milliseconds.
 struct Timing {
   /// Adds the figures to the object that `out` is writing.
@@ -18,8 +28,8 @@ struct Timing {
 
   double median, fastest;
   size_t runs;
-  /// On CUDA, the median of each kernel.
-  std::optional<std::vector<KernelTime>> kernels;
+  std::vector<FunctionTiming> functions;
+  bool hasKernels;
 };
 
 struct TimerOptions {
@@ -49,7 +59,14 @@ private:
   /// The same, as often as the options say. A `share` divides their duration.
   llvm::Error sample(Execution &execution, int share,
                      llvm::function_ref<llvm::Error()> run);
-  llvm::Expected<std::vector<KernelTime>> measureKernels(Execution &execution);
+  /// The same for each function in turn, briefly.
+  llvm::Error sampleFunctions(Execution &execution,
+                              llvm::function_ref<llvm::Error(size_t)> run);
+  llvm::Error measureFunctions(Execution &execution, Timing &timing);
+  llvm::Error measureKernels(Execution &execution, Timing &timing);
+  llvm::Error flush() {
+    return flusher ? flusher->enqueue() : llvm::Error::success();
+  }
 
   TimerOptions options;
   MoeDeviceInfo device;

@@ -40,20 +40,30 @@ static Error addToFile(StringRef path, const Tuning &found) {
 
 static Expected<std::vector<Candidates>>
 findCandidates(const Layer &layer, const Bindings &bindings, StringRef target) {
-  SmallVector<int64_t> rows;
-  for (const Binding &binding : bindings.arguments)
-    rows.push_back(binding.shape.empty() ? 0 : binding.shape[0]);
-  auto stages =
-      listCandidates(layer.getSource(), target, layer.getInfo().name, rows);
-  if (failed(stages))
-    return makeError("cannot list the plans for target '{0}'", target);
-  if (stages->empty())
+  const Step &step = layer.getStep();
+  Tensors arguments = bindings.plan();
+  Expected<Tensors> results = step.planResults(arguments, hostDevice);
+  if (!results)
+    return results.takeError();
+  std::vector<Candidates> stages;
+  for (const Step::Function &function : step.functions) {
+    SmallVector<int64_t> rows;
+    for (const DLTensor &input :
+         function.pickInputs(getViews(arguments), getViews(*results)))
+      rows.push_back(input.ndim == 0 ? 0 : input.shape[0]);
+    auto own =
+        listCandidates(layer.getSource(), target, function.getName(), rows);
+    if (failed(own))
+      return makeError("cannot list the plans for target '{0}'", target);
+    append_range(stages, *own);
+  }
+  if (stages.empty())
     return makeError("'{0}' has no plans to choose from on {1}; only matmuls "
                      "on cuda:sm_90a have",
-                     layer.getInfo().name, target);
-  if (any_of(*stages, [](const Candidates &stage) { return stage.rows < 1; }))
+                     layer.getName(), target);
+  if (any_of(stages, [](const Candidates &stage) { return stage.rows < 1; }))
     return makeError("--tune needs at least one token");
-  return std::move(*stages);
+  return stages;
 }
 
 static StringRef getName(Trial::Status status) {

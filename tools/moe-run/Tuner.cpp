@@ -80,7 +80,8 @@ static bool haveSameBits(ArrayRef<Tensor> left, ArrayRef<Tensor> right) {
 
 /// Whether `tuning` selects other ids than the baseline, from matching keys.
 Expected<bool> Tuner::differsAtNearTies(const Tuning &tuning) {
-  StringRef name = layer.getInfo().name;
+  // Later functions take the first one's selections as saved tensors.
+  StringRef name = layer.getName();
   auto source = buildProbe(layer.getSource(), name, /*withKeys=*/true);
   if (!source)
     return source.takeError();
@@ -107,12 +108,17 @@ Expected<bool> Tuner::differsAtNearTies(const Tuning &tuning) {
 Error Tuner::compare(ArrayRef<Tensor> results, const Tuning &tuning) {
   if (haveSameBits(results, *expected))
     return Error::success();
-  auto verdicts = compareRuns(layer.getSource(), layer.getInfo().name,
-                              getViews(results), getViews(*expected));
-  if (!verdicts)
-    return verdicts.takeError();
-  auto wrong = find_if(*verdicts, [](Verdict &v) { return !v.passed; });
-  if (wrong == verdicts->end())
+  std::vector<Verdict> verdicts;
+  for (const Step::Function &function : layer.getStep().functions) {
+    auto own = compareRuns(layer.getSource(), function.getName(),
+                           getViews(function.pickResults(results)),
+                           getViews(function.pickResults<Tensor>(*expected)));
+    if (!own)
+      return own.takeError();
+    append_range(verdicts, *own);
+  }
+  auto wrong = find_if(verdicts, [](Verdict &v) { return !v.passed; });
+  if (wrong == verdicts.end())
     return Error::success();
   Expected<bool> isExcused = differsAtNearTies(tuning);
   if (!isExcused)

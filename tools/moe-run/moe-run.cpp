@@ -2,6 +2,7 @@
 
 #include "Benchmark.h"
 #include "Check.h"
+#include "Results.h"
 #include "Tune.h"
 
 #include "moe/Checkpoint/Files.h"
@@ -29,7 +30,7 @@ struct Options {
       cl::desc("Compile with the plans that --tune has chosen")};
   cl::opt<std::string> function{
       "function", cl::value_desc("name"), cl::cat(category),
-      cl::desc("The function to run, if there are several")};
+      cl::desc("One function to run alone, or the one that --grad takes")};
   cl::opt<std::string> weights{
       "weights", cl::value_desc("path"), cl::cat(category),
       cl::desc("A checkpoint's folder, or a safetensors file")};
@@ -67,6 +68,7 @@ struct Options {
       cl::desc("The runs to time; by default, about a second of them")};
   cl::opt<bool> json{"json", cl::cat(category),
                      cl::desc("Print the times as one JSON object")};
+  GradientOptions gradients{category};
 };
 } // namespace
 
@@ -106,7 +108,7 @@ Error Options::validate() const {
     if (sys::fs::is_regular_file(*option) &&
         sys::fs::equivalent(*option, output))
       return makeError("--output would replace '{0}'", option->getValue());
-  return Error::success();
+  return gradients.validate();
 }
 
 /// Runs once, and checks, saves or describes the results.
@@ -122,13 +124,10 @@ static Error produceResults(const Options &options, const Layer &layer,
             checkResults(layer, bindings, execution, *results, report))
       return error;
 
-  std::vector<NamedTensor> named;
-  for (auto [info, result] : zip_equal(layer.getResults(), *results))
-    named.push_back({info.name, result.getDType(),
-                     bindings.restoreBatch(info, result.getShape()),
-                     result.getData()});
+  std::vector<NamedTensor> named =
+      nameResults(layer.getStep(), bindings, *results);
   if (!options.output.empty())
-    return writeSafetensors(options.output, named);
+    return writeSafetensors(options.output, unstack(named));
   if (!options.check)
     for (const NamedTensor &result : named)
       report << formatv("{0}: {1} {2}\n", result.name,
@@ -142,8 +141,9 @@ static Error run(const Options &options) {
   auto contents = readInput(options.layer);
   if (!contents)
     return contents.takeError();
-  Expected<Layer> layer = Layer::open(
-      **contents, {options.target, options.tuning, options.function});
+  Expected<Layer> layer =
+      Layer::open(**contents, {options.target, options.tuning, options.function,
+                               &options.gradients});
   if (!layer)
     return layer.takeError();
   if (options.graph && layer->getDevice().device_type != kDLCUDA)

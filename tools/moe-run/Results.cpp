@@ -1,0 +1,49 @@
+// Undoes, for results, the flattening and the stacking that arguments go
+// through.
+
+#include "Results.h"
+
+#include "llvm/Support/FormatVariadic.h"
+
+using namespace llvm;
+using namespace moe;
+
+static Shape restoreShape(const MoeTensorInfo &result, ArrayRef<int64_t> shape,
+                          const Bindings &bindings) {
+  if (std::optional<StringRef> primal = getPrimalName(result.name))
+    for (const Binding &argument : bindings.arguments)
+      if (argument.name == *primal && argument.stored &&
+          ArrayRef(argument.shape) == shape)
+        return Shape(argument.stored->getShape());
+  return bindings.restoreBatch(result, shape);
+}
+
+std::vector<NamedTensor> moe::nameResults(const Step &step,
+                                          const Bindings &bindings,
+                                          ArrayRef<Tensor> results) {
+  std::vector<NamedTensor> named;
+  for (auto [info, result] : zip_equal(step.results, results))
+    if (!info.isSaved)
+      named.push_back({info.name, result.getDType(),
+                       restoreShape(info, result.getShape(), bindings),
+                       result.getData()});
+  return named;
+}
+
+std::vector<NamedTensor> moe::unstack(ArrayRef<NamedTensor> tensors) {
+  std::vector<NamedTensor> pieces;
+  for (const NamedTensor &tensor : tensors) {
+    auto [prefix, suffix] = StringRef(tensor.name).split("{}");
+    if (prefix == tensor.name || tensor.shape.empty()) {
+      pieces.push_back(tensor);
+      continue;
+    }
+    Shape shape(drop_begin(tensor.shape));
+    uint64_t bytes = Tensor(hostDevice, tensor.dtype, shape).getNumBytes();
+    for (int64_t expert = 0; expert < tensor.shape[0]; ++expert)
+      pieces.push_back(
+          {formatv("{0}{1}{2}", prefix, expert, suffix), tensor.dtype, shape,
+           static_cast<const char *>(tensor.data) + expert * bytes});
+  }
+  return pieces;
+}
