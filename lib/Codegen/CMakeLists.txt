@@ -16,12 +16,14 @@ moe_add_library(MoECodegen
   Tuning.cpp
   Val.cpp
   CPU/Backend.cpp
+  CPU/Epilogue.cpp
   CPU/Matmul.cpp
   CPU/MatmulPlan.cpp
   CPU/MatmulSchedule.cpp
   CPU/Microkernel.cpp
   CPU/PackedArguments.cpp
   CPU/OuterProduct.cpp
+  CPU/OuterProductSchedule.cpp
   CPU/PackWeights.cpp
   CPU/ShortBlock.cpp
   CPU/Task.cpp

@@ -1,15 +1,19 @@
-"""Every path of the CPU's matmul, on each instruction set, whether or not the host has it."""
+"""Every path of the CPU's products, on each instruction set, whether or not the host has it."""
 
 import json
 import subprocess
+from collections.abc import Callable
+from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 
 import numpy as np
 import oracle
 import pytest
-from harness import CPU_FLAGS, cases, compile_ir, find_program, verify
+from harness import CPU_FLAGS, cases, compile_ir, find_program, run_both_ways
 from ir_builder import DTYPES
 from layers import Layer
+from stages import Matmul, OuterProduct
 
 INPUTS = Path(__file__).parent / "Inputs"
 NEEDED_FLAG = {
@@ -25,14 +29,27 @@ EVERY_HEIGHT = [1, 2, 3, 4, 0, 5, 6, 7, 8, 9, 10, 11, 12, 13, 16, 17, 32, 33, 19
 SOME_HEIGHTS = [2, 7, 0, 197]
 
 
+@dataclass
+class Case:
+    """`assert_matches` takes what `draw` gave, and the results of some runs."""
+
+    ir: str
+    draw: Callable
+    assert_matches: Callable
+
+
 def with_groups(sizes, hidden, width, **options):
     layer = Layer(hidden, width, len(sizes), 1, routing="ids", **options)
-    return layer, lambda: layer.grouped(sizes, empty=3)
+    return Case(layer.ir, partial(layer.grouped, sizes, 3), partial(oracle.assert_matches, layer))
 
 
 def with_router(tokens, **options):
     layer = Layer(**options, results=("y", "ids", "weights", "counts"))
-    return layer, lambda: layer.random(tokens)
+    return Case(layer.ir, partial(layer.random, tokens), partial(oracle.assert_matches, layer))
+
+
+def with_stage(stage):
+    return Case(stage.ir, partial(stage.draw, [2, 37, 0, 701]), stage.assert_matches)
 
 
 # A depth over 1024 takes several passes, and over 6200 the rows are not kept packed.
@@ -46,8 +63,13 @@ BF16_CASES = {
         50, hidden=96, width=64, experts=40, k=4, dtype="bf16", score="sigmoid",
         selection_bias=True, groups=4, keep=2, renormalize="sum", shared_width=33,
     ),
+    "bf16_outer_product": with_stage(OuterProduct(4, 2, 109, 45, ("bf16",) * 3, onto="f32")),
+    "bf16_plus_with_sums": with_stage(
+        Matmul(4, None, 45, 109, "bf16", (("pair", "bf16"), ("sums", "f32")), products="plus")
+    ),
 }  # fmt: skip
 CASES = BF16_CASES | {
+    "mixed_outer_product": with_stage(OuterProduct(4, None, 19, 72, ("f16", "f32", "f32"))),
     "f32_every_height": with_groups(EVERY_HEIGHT, 77, 45, activation="unusual"),
     "f16_deep": with_groups(SOME_HEIGHTS, 1030, 35, dtype="f16", projections="concatenated"),
 }
@@ -62,16 +84,21 @@ HOST_CASES = {
 }
 
 
+def verify(moe_run, case, *options):
+    module, tensors = compile_ir(moe_run, case.ir), case.draw()
+    case.assert_matches(tensors, *run_both_ways(moe_run, module, tensors, *options))
+
+
 @pytest.mark.parametrize("target", ["cpu"])
-@cases("layer, draw", HOST_CASES)
-def test_heights_and_depths(moe_run, layer, draw):
-    verify(moe_run, layer, draw(), "--threads", 3)
+@cases("case", HOST_CASES)
+def test_heights_and_depths(moe_run, case):
+    verify(moe_run, case, "--threads", 3)
 
 
 @pytest.mark.parametrize("target", [t for t, flag in NEEDED_FLAG.items() if flag in CPU_FLAGS])
-@cases("layer, draw", CASES)
-def test_instruction_sets_of_the_host(moe_run, layer, draw):
-    verify(moe_run, layer, draw())
+@cases("case", CASES)
+def test_instruction_sets_of_the_host(moe_run, case):
+    verify(moe_run, case)
 
 
 def read_signature(module):
@@ -125,18 +152,18 @@ def link_driver(tool, output, *arguments):
 
 
 @pytest.mark.parametrize("target", ["cpu:neon"])
-@cases("layer, draw", CASES)
-def test_neon_under_qemu(tool, moe_run, tmp_path, layer, draw):
+@cases("case", CASES)
+def test_neon_under_qemu(tool, moe_run, tmp_path, case):
     qemu, triple = find_program("qemu-aarch64"), "--target=aarch64-linux-gnu"
-    code, compiled = compile_ir(moe_run, layer.ir, "layer.ll", "--emit=llvm"), tmp_path / "layer.o"
+    code, compiled = compile_ir(moe_run, case.ir, "layer.ll", "--emit=llvm"), tmp_path / "layer.o"
     # The IR is optimised already, so only the back end runs, as in moe-compile.
     back_end_only = ["-O2", "-Xclang", "-disable-llvm-passes", "-ffp-contract=off"]
     tool(find_program("clang-22"), triple, *back_end_only, "-c", code, "-o", compiled)
     driver = link_driver(tool, tmp_path / "driver", triple, "-static", compiled)
     # The oldest cores with NEON, so that a newer instruction is an error.
-    command, tensors = [qemu, "-cpu", "cortex-a53", driver], draw()
+    command, tensors = [qemu, "-cpu", "cortex-a53", driver], case.draw()
     runs = [run_driver(command, read_signature(code), tensors, packed)[0] for packed in (1, 0)]
-    oracle.assert_matches(layer, tensors, *runs)
+    case.assert_matches(tensors, *runs)
 
 
 needs_all_but_tiles = pytest.mark.skipif(
@@ -146,13 +173,13 @@ needs_all_but_tiles = pytest.mark.skipif(
 
 @needs_all_but_tiles
 @pytest.mark.parametrize("target", ["cpu:amx"])
-@cases("layer, draw", BF16_CASES)
-def test_amx_with_its_tile_instructions_emulated(tool, moe_run, tmp_path, layer, draw):
-    module, tensors = compile_ir(moe_run, layer.ir), draw()
+@cases("case", BF16_CASES)
+def test_amx_with_its_tile_instructions_emulated(tool, moe_run, tmp_path, case):
+    module, tensors = compile_ir(moe_run, case.ir), case.draw()
     driver = link_driver(tool, tmp_path / "driver", INPUTS / "EmulateTiles.c", module)
     for packed in (1, 0):
         results, products = run_driver([driver], read_signature(module), tensors, packed)
-        oracle.assert_matches(layer, tensors, results)
+        case.assert_matches(tensors, results)
         assert products > 0 or "amx_bf16" in CPU_FLAGS
 
 
@@ -174,12 +201,12 @@ def test_amx_with_its_tile_instructions_emulated(tool, moe_run, tmp_path, layer,
     },
 )
 def test_tile_emulation_is_strict(tool, moe_run, tmp_path, old, new, message):
-    layer, draw = with_groups([20], 32, 32, dtype="bf16", activation="relu")
-    code = compile_ir(moe_run, layer.ir, "layer.ll", "--emit=llvm")
+    case = with_groups([20], 32, 32, dtype="bf16", activation="relu")
+    code = compile_ir(moe_run, case.ir, "layer.ll", "--emit=llvm")
     assert old in code.read_text()
     code.write_text(code.read_text().replace(old, new))
     compiled, features = tmp_path / "layer.o", ["-march=cooperlake", "-mamx-tile", "-mamx-bf16"]
     tool(find_program("clang-22"), "-O1", *features, "-c", code, "-o", compiled)
     driver = link_driver(tool, tmp_path / "driver", "-static", INPUTS / "EmulateTiles.c", compiled)
     with pytest.raises(AssertionError, match=message):
-        run_driver([driver], read_signature(code), draw(), packed=1)
+        run_driver([driver], read_signature(code), case.draw(), packed=1)

@@ -17,24 +17,6 @@ struct Item {
   Strip strip;
 };
 
-/// A block's rows, cut into tiles of nearly equal height.
-struct Tiling {
-  Tiling(const TileShape &shape, Val rows)
-      : quantum(shape.rowQuantum), quanta(ceilDiv(rows, quantum)),
-        tiles(ceilDiv(quanta, shape.maxQuanta)), least(quanta / tiles),
-        taller(quanta % tiles) {}
-
-  Val getQuanta(Val tile) const { return least + select(tile < taller, 1, 0); }
-  Val getHeight(Val tile) const { return getQuanta(tile) * quantum; }
-  Val getFirstRow(Val tile) const {
-    return (tile * least + min(tile, taller)) * quantum;
-  }
-  Val getPaddedRows() const { return quanta * quantum; }
-
-  int quantum;
-  Val quanta, tiles, least, taller;
-};
-
 class MatmulTask {
 public:
   MatmulTask(Host &host, MatmulStageOp op, const MatmulPlan &plan,
@@ -61,32 +43,41 @@ public:
                           ? Val(0)
                           : select(weights.isPacked(), 0,
                                    item.block.rows <= plan.shortRows);
-        kb.when(
-            isShort,
-            [&] {
-              multiplyShortBlock(
-                  task, op, plan, weights,
-                  {item.block,
-                   {item.strip, next, 0, plan.units},
-                   [&](Val panel) { return getSums(tiling, panel, 0); }});
-            },
-            [&] { multiplyInPasses(item, next, tiling, lastBlock[0]); });
-        finishStrip(item, tiling);
+        for (int term = 0; term < plan.terms; ++term) {
+          Strip strip = item.strip, following = item.strip;
+          strip.term = term;
+          following.term = term + 1;
+          DepthPass whole{strip, following.term < plan.terms ? following : next,
+                          0, plan.units};
+          kb.when(
+              isShort,
+              [&] {
+                multiplyShortBlock(task, op, plan, weights,
+                                   {item.block, whole, [&](Val panel) {
+                                      return getSums(tiling, panel, 0);
+                                    }});
+              },
+              [&] { multiplyInPasses(item, whole, tiling, lastBlock[0]); });
+        }
+        finishStrip(
+            task, op, plan, item.block, item.strip,
+            [&](Val panel, Val row) { return getSums(tiling, panel, row); });
         return Vals{item.blockNumber};
       });
     });
     task.launch(schedule.items);
+    if (op.getZeroDeadRows())
+      zeroDeadRows(task.host, op, schedule.liveRows);
   }
 
 private:
   Item getItem(Val number) {
     Val block = number / strips, firstPanel = number % strips * stripPanels;
-    auto field = [&](int i) {
-      return kb.i64((blocks + (block * RowBlock::fields + i)).load());
-    };
-    return {block,
-            {field(0), field(1), field(2)},
-            {field(0), firstPanel, min(stripPanels, plan.panels - firstPanel)}};
+    RowBlock rows = RowBlock::load(blocks, block);
+    return {
+        block,
+        rows,
+        {rows.expert, firstPanel, min(stripPanels, plan.panels - firstPanel)}};
   }
 
   Ptr getSums(const Tiling &tiling, Val panelInStrip, Val row) {
@@ -97,7 +88,9 @@ private:
   /// Where a unit of the pass starts in the packed rows of tile `t`.
   Ptr getPackedRows(const Tiling &tiling, Val t, const DepthPass &pass,
                     Val unit) {
-    Val stored = plan.keepsRows ? pass.firstUnit + unit : unit;
+    Val stored = plan.keepsRows
+                     ? pass.strip.term * plan.units + pass.firstUnit + unit
+                     : unit;
     return memory.as(tile.lhs) + (tiling.getFirstRow(t) * plan.rowPitchUnits +
                                   stored * tiling.getHeight(t)) *
                                      tile.getUnitDepth();
@@ -110,7 +103,8 @@ private:
     kb.forEach(tiling.tiles, [&](Val t) {
       Val top = tiling.getFirstRow(t);
       kb.forEach(min(tiling.getHeight(t), block.rows - top), [&](Val r) {
-        Ptr from = getLhsRow(task, op, block.firstRow + top + r);
+        Ptr from =
+            getTermRow(task, op, pass.strip.term, block.firstRow + top + r);
         kb.forEach(pass.units, [&](Val i) {
           Val unit = pass.firstUnit + i;
           Ptr to = getPackedRows(tiling, t, pass, i) + r * unitDepth;
@@ -122,14 +116,14 @@ private:
     });
   }
 
-  void multiplyInPasses(const Item &item, const Strip &next,
+  void multiplyInPasses(const Item &item, const DepthPass &whole,
                         const Tiling &tiling, Val lastBlock) {
     Val passUnits = weights.getPassUnits(item.strip, item.block.rows);
     Val needsRows = plan.keepsRows ? differ(item.blockNumber, lastBlock) : 1;
     kb.forEach({0, plan.units, passUnits}, [&](Val unit) {
-      DepthPass pass{item.strip, next, unit, min(passUnits, plan.units - unit)};
+      DepthPass pass{whole.strip, whole.nextStrip, unit,
+                     min(passUnits, plan.units - unit)};
       kb.when(needsRows, [&] { packRows(item.block, tiling, pass); });
-      weights.beginPass(pass);
       kb.forEach(item.strip.panels,
                  [&](Val i) { multiplyPanel(tiling, pass, i); });
     });
@@ -138,44 +132,15 @@ private:
   void multiplyPanel(const Tiling &tiling, const DepthPass &pass, Val i) {
     PanelSource source = weights.readPanel(pass, i, tiling.tiles);
     kb.forEach(tiling.tiles, [&](Val t) {
-      Val fetches = t < source.fetchingTiles;
       Prefetch prefetch = source.prefetch;
-      prefetch.stepBytes = select(fetches, prefetch.stepBytes, 0);
-      prefetch.unitBytes = select(fetches, prefetch.unitBytes, 0);
       for (Ptr &from : prefetch.from)
         from = from.plusBytes(t * pass.units * prefetch.unitBytes);
       multiplyTile(kb, tile,
                    {tiling.getQuanta(t), getPackedRows(tiling, t, pass, 0),
-                    source.weights, pass.units,
+                    tiling.getHeight(t), source.weights,
+                    pass.units * tile.lanes,
                     getSums(tiling, i, tiling.getFirstRow(t)),
-                    equal(pass.firstUnit, 0), prefetch});
-    });
-  }
-
-  void finishStrip(const Item &item, const Tiling &tiling) {
-    TensorRef result = task.getTensor(op.getResult(0));
-    int64_t perPanel = 2 / plan.products;
-    int tail = int(plan.width % tile.lanes);
-    Val first = item.strip.firstPanel * perPanel;
-    Val vectors = min(item.strip.panels * perPanel, plan.vectors - first);
-    kb.forEach(item.block.rows, [&](Val r) {
-      Val row = item.block.firstRow + r;
-      kb.forEach(vectors, [&](Val i) {
-        Ptr from = getSums(tiling, i / perPanel, r) + i % perPanel * tile.lanes;
-        Val column = (first + i) * tile.lanes;
-        auto finish = [&](int lanes) {
-          Vals values;
-          for (int product = 0; product < plan.products; ++product)
-            values.push_back((from + product * tile.lanes).load(lanes));
-          result.store(
-              {row, column},
-              emitEpilogue(task, op, values, {row, column, item.block.expert})
-                  .front());
-        };
-        kb.when(
-            tail == 0 ? Val(1) : column < plan.width - tail,
-            [&] { finish(tile.lanes); }, [&] { finish(tail); });
-      });
+                    equal(pass.firstUnit + pass.strip.term, 0), prefetch});
     });
   }
 
@@ -192,6 +157,11 @@ private:
   Val stripPanels, strips;
 };
 } // namespace
+
+Ptr cpu::getTermRow(Kernel &kernel, MatmulStageOp op, int term, Val row) {
+  return term == 0 ? getLhsRow(kernel, op, row)
+                   : kernel.getTensor(op.getSecondLhs()).at(row);
+}
 
 void cpu::runMatmul(Host &host, MatmulStageOp op, const MatmulPlan &plan,
                     const PackedArguments &packing) {

@@ -11,6 +11,18 @@ namespace moe::cpu {
 void runMatmul(Host &host, MatmulStageOp op, const MatmulPlan &plan,
                const PackedArguments &packing);
 
+/// The address of the row that a term of the sum multiplies.
+Ptr getTermRow(Kernel &kernel, MatmulStageOp op, int term, Val row);
+
+/// Runs the epilogue on a strip's sums, and writes the results. `getSums` gives
+/// those of a panel of the strip and a row of the block.
+void finishStrip(Kernel &kernel, MatmulStageOp op, const MatmulPlan &plan,
+                 const RowBlock &block, const Strip &strip,
+                 llvm::function_ref<Ptr(Val panel, Val row)> getSums);
+
+/// Zeroes each result from row `first` on.
+void zeroDeadRows(Host &host, MatmulStageOp op, Val first);
+
 /// A block of up to `plan.shortRows` rows, times a whole strip.
 struct ShortProduct {
   RowBlock block;
@@ -19,7 +31,7 @@ struct ShortProduct {
   llvm::function_ref<Ptr(Val panel)> getSums;
 };
 
-/// Multiplies by plain weights where they lie.
+/// Multiplies by plain weights where they lie. A second term adds to the sums.
 void multiplyShortBlock(Kernel &kernel, MatmulStageOp op,
                         const MatmulPlan &plan, WeightReader &weights,
                         const ShortProduct &product);

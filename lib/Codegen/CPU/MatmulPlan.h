@@ -9,6 +9,7 @@
 // An expert's rows are cut into *blocks* that fit the cache, and a block into
 // *tiles* that fit the registers. A thread takes a block and a *strip* of
 // panels at a time, and goes over them in *passes* of some units of depth.
+// With `plus` it does so for each of the sum's two *terms* in turn.
 
 #ifndef MOE_LIB_CODEGEN_CPU_MATMULPLAN_H
 #define MOE_LIB_CODEGEN_CPU_MATMULPLAN_H
@@ -17,6 +18,8 @@
 #include "moe/Dialect/MoEOps.h"
 
 namespace moe::cpu {
+
+constexpr int64_t lineBytes = 64;
 
 /// The instruction that multiplies.
 enum class Engine {
@@ -37,9 +40,15 @@ struct TileShape {
   int64_t getUnitDepth() const { return lanes * getWordDepth(); }
   int64_t getStepBytes() const { return int64_t(lanes) * 4; }
   int64_t getUnitBytes() const { return lanes * getStepBytes(); }
+  int64_t getPanelUnitBytes() const { return 2 * getUnitBytes(); }
   /// The f32 sums that a panel has for one row.
   int64_t getPanelSums() const { return int64_t(lanes) * 2; }
 };
+
+TileShape chooseTile(mlir::Type lhs, mlir::Type weight, const Isa &isa);
+
+/// The least L2 cache that a core with this instruction set has.
+int64_t getCacheBytes(const Isa &isa);
 
 struct MatmulPlan {
   MatmulPlan(MatmulStageOp op, const Isa &isa);
@@ -50,7 +59,8 @@ struct MatmulPlan {
 
   TileShape tile;
   Layout layout;
-  int64_t experts, products, depth, width;
+  int64_t experts, products, terms;
+  int64_t depth, width; ///< Of one matrix of weights, as are the next three.
   int64_t units, vectors, panels;
 
   /// The most rows in a block and units in a pass. Together they keep the
@@ -62,8 +72,11 @@ struct MatmulPlan {
   int64_t rowPitchUnits;
   /// The most panels in a strip, and the most if its block is the tallest.
   int64_t maxStripPanels, tallStripPanels;
-  /// The panels times units of plain weights that are repacked at once.
-  int64_t repackUnits;
+  /// Strips are multiples of this many panels, so that none cuts a row sum.
+  int64_t stripQuantum;
+  /// Plain [in, out] weights are fetched a whole pass of a strip ahead. These
+  /// are the most panels in such a strip, and the most times the pass's units.
+  int64_t slabPanels, slabUnits;
   /// Blocks with up to this many rows multiply plain weights where they lie,
   /// in another order of summation.
   int shortRows;

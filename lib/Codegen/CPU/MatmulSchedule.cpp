@@ -1,7 +1,6 @@
 // Cuts one call of a matmul stage into items.
 
 #include "MatmulSchedule.h"
-#include "Task.h"
 
 using namespace mlir;
 using namespace moe;
@@ -10,14 +9,9 @@ using namespace moe::cpu;
 /// With this many items each, threads that steal work finish close together.
 static constexpr int64_t itemsPerThread = 16;
 
-/// What all threads together may use beyond a share of the stage's own tensors.
-static constexpr int64_t scratchBudget = 24 << 20;
-
 /// Blocks stay tall enough for a tile of any engine, and so for results not to
 /// depend on where a group is cut.
 static constexpr int64_t leastBlockRows = 16;
-
-static constexpr int64_t tallBlockRows = 32;
 
 MatmulScratch::MatmulScratch(Host &host, MatmulStageOp op,
                              const MatmulPlan &plan) {
@@ -27,11 +21,12 @@ MatmulScratch::MatmulScratch(Host &host, MatmulStageOp op,
   int64_t rowBytes =
       plan.rowPitchUnits * tile.getUnitDepth() * sizeOf(tile.lhs);
   int64_t panelBytes = tile.getPanelSums() * 4;
-  int64_t repackedBytes = 2 * plan.repackUnits * tile.getUnitBytes();
+  int64_t repackedBytes = plan.passUnits * tile.getPanelUnitBytes();
 
   // Very many threads on a small batch make do with shorter blocks.
   Val budget =
-      (rows * ((plan.depth + plan.width) / 4) + scratchBudget) / threads;
+      (rows * ((plan.terms * plan.depth + plan.width) / 4) + scratchBudget) /
+      threads;
   Val affordable = max(budget - repackedBytes, 0) /
                    (rowBytes + plan.tallStripPanels * panelBytes);
   blockRows =
@@ -41,68 +36,54 @@ MatmulScratch::MatmulScratch(Host &host, MatmulStageOp op,
 
   Val tallest = roundUp(min(rows, blockRows), tile.rowQuantum);
   Val blocks = rows / leastBlockRows + plan.experts;
-  firstThread = roundUp(blocks * (RowBlock::fields * 4), MOE_ABI_ALIGNMENT);
+  firstThread = roundUp(blocks * RowBlock::bytes, MOE_ABI_ALIGNMENT);
   sums = roundUp(tallest * rowBytes, MOE_ABI_ALIGNMENT);
   repacked = sums + min(tallest * plan.maxStripPanels, stripRows) * panelBytes;
   threadBytes = repacked + repackedBytes;
   totalBytes = firstThread + threadBytes * threads;
 }
 
-/// Cuts each group into equal blocks. Gives their number and greatest height.
-static std::pair<Val, Val> listBlocks(Task &task, MatmulStageOp op,
-                                      const MatmulPlan &plan, Val blockRows,
-                                      Ptr list) {
-  KernelBuilder &kb = task.kb;
-  Vals totals = kb.loop(plan.experts, {0, 0, 1}, [&](Val expert, Vals before) {
-    Val listed = before[0], start = before[1], tallest = before[2];
-    Val rows = task.getRows(op.getResult(0)) - start;
-    if (op.getCounts())
-      rows = task.checkCount(
-          kb.i64(task.getTensor(op.getCounts()).load(expert)), rows);
-    Val parts = ceilDiv(rows, blockRows);
-    Vals after = kb.loop(parts, tallest, [&](Val part, Vals most) {
-      Val first = rows * part / parts;
-      Val height = rows * (part + 1) / parts - first;
-      Ptr entry = list + (listed + part) * RowBlock::fields;
-      entry.store(expert);
-      (entry + 1).store(start + first);
-      (entry + 2).store(height);
+/// Cuts each group into equal blocks. Gives their number, their greatest height
+/// and their rows.
+static Vals listBlocks(Task &task, MatmulStageOp op, Val blockRows, Ptr list) {
+  auto cut = [&](const RowBlock &group, const Vals &before) {
+    Val listed = before[0], parts = ceilDiv(group.rows, blockRows);
+    Vals tallest = task.kb.loop(parts, before[1], [&](Val part, Vals most) {
+      Val first = group.rows * part / parts;
+      Val height = group.rows * (part + 1) / parts - first;
+      RowBlock{group.expert, group.firstRow + first, height}.store(
+          list, listed + part);
       return Vals{max(most[0], height)};
     });
-    return Vals{listed + parts, start + rows, after[0]};
-  });
-  return {totals[0], totals[2]};
+    return Vals{listed + parts, tallest[0]};
+  };
+  return task.forEachGroup(op.getCounts(), task.getRows(op.getResult(0)),
+                           {0, 1}, cut);
 }
 
 MatmulSchedule::MatmulSchedule(Host &host, MatmulStageOp op,
                                const MatmulPlan &plan, Val isPacked)
-    : scratch(host, op, plan) {
-  blocks = host.getScratch().as(host.kb.getI32Type());
-  Ptr summary = host.kb.allocate(host.kb.getI64Type(), 2);
+    : scratch(host, op, plan), blocks(host.getScratch()) {
   Task task(host, op, "blocks");
-  task.once([&] {
+  Vals totals = task.compute(3, [&] {
     Val blockRows = task.pass(scratch.blockRows);
-    auto [count, tallest] =
-        listBlocks(task, op, plan, blockRows, task.pass(blocks));
-    Ptr out = task.pass(summary);
-    out.store(count);
-    (out + 1).store(tallest);
+    return listBlocks(task, op, blockRows, task.pass(blocks));
   });
+  Val count = totals[0], height = totals[1];
+  liveRows = totals[2];
 
-  Val count = summary.load();
-  Val height = (summary + 1).load(),
-      tallest = roundUp(height, plan.tile.rowQuantum);
+  Val tallest = roundUp(height, plan.tile.rowQuantum);
   Val threads = host.getInteger(offsetof(MoeAbiCall, threads));
   Val widest = min(min(scratch.stripRows / tallest, plan.maxStripPanels),
-                   max(count * plan.panels / (threads * itemsPerThread), 1));
+                   count * plan.panels / (threads * itemsPerThread));
   if (plan.layout == Layout::InOut) {
-    // A strip shares `repackUnits`. Taller blocks want them for deeper passes.
     Val repacks = equal(host.kb.i64(isPacked), 0) & (height > plan.shortRows);
-    Val leastUnits = select(height > tallBlockRows, 4, 2);
-    widest =
-        select(repacks, min(widest, plan.repackUnits / leastUnits), widest);
+    widest = select(repacks, min(widest, plan.slabPanels), widest);
   }
-  stripPanels = ceilDiv(plan.panels, ceilDiv(plan.panels, widest));
+  Val quanta = ceilDiv(plan.panels, plan.stripQuantum);
+  Val mostQuanta = max(widest / plan.stripQuantum, 1);
+  stripPanels =
+      ceilDiv(quanta, ceilDiv(quanta, mostQuanta)) * plan.stripQuantum;
   strips = ceilDiv(plan.panels, stripPanels);
   items = count * strips;
 }

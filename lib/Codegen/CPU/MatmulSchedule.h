@@ -3,16 +3,10 @@
 #ifndef MOE_LIB_CODEGEN_CPU_MATMULSCHEDULE_H
 #define MOE_LIB_CODEGEN_CPU_MATMULSCHEDULE_H
 
-#include "../Host.h"
 #include "MatmulPlan.h"
+#include "Task.h"
 
 namespace moe::cpu {
-
-/// Some of one expert's rows. The host lists them, each as three i32.
-struct RowBlock {
-  static constexpr int64_t fields = 3;
-  Val expert, firstRow, rows;
-};
 
 /// The stage's share of the workspace: the list of blocks, and then each
 /// thread's memory. Offsets and sizes are in bytes.
@@ -34,7 +28,7 @@ struct MatmulSchedule {
 
   MatmulScratch scratch;
   Ptr blocks;
-  Val stripPanels, strips, items;
+  Val liveRows, stripPanels, strips, items;
 };
 
 } // namespace moe::cpu

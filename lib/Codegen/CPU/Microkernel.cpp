@@ -25,6 +25,13 @@ void cpu::prefetchLine(Ptr address) {
                          forReading, intoL2, dataCache);
 }
 
+void cpu::streamLines(Ptr to, Val values) {
+  KernelBuilder &kb = values.getBuilder();
+  LLVM::StoreOp::create(kb, kb.convert(values, to.element), to.address,
+                        lineBytes,
+                        /*isVolatile=*/false, /*isNonTemporal=*/true);
+}
+
 static void prefetchStep(const Prefetch &prefetch, Val unit, Val step) {
   for (Ptr from : prefetch.from)
     prefetchLine(from.plusBytes(unit * prefetch.unitBytes)
@@ -83,9 +90,11 @@ static void multiplyInVectors(KernelBuilder &kb, const TileShape &shape,
           return (p.sums + i * shape.lanes).load(shape.lanes);
         });
       });
-  Vals sums = kb.loop(p.units, initial, [&](Val unit, const Vals &before) {
-    Ptr rows = p.rows + unit * (height * shape.getUnitDepth());
-    return kb.loop(shape.lanes, before, [&](Val step, Vals running) {
+  Val units = ceilDiv(p.steps, shape.lanes);
+  Vals sums = kb.loop(units, initial, [&](Val unit, const Vals &before) {
+    Ptr rows = p.rows + unit * p.unitRows * shape.getUnitDepth();
+    Val steps = min(p.steps - unit * shape.lanes, shape.lanes);
+    return kb.loop(steps, before, [&](Val step, Vals running) {
       prefetchStep(p.prefetch, unit, step);
       Val offset = unit * shape.getUnitBytes() + step * shape.getStepBytes();
       multiplyStep(
@@ -137,12 +146,12 @@ static void multiplyInTiles(KernelBuilder &kb, const TileShape &shape,
   kb.when(
       p.isFirst, [&] { forEachSum([](TileRegister r, Ptr) { r.zero(); }); },
       [&] { forEachSum([&](TileRegister r, Ptr at) { r.load(at, pitch); }); });
-  kb.forEach(p.units, [&](Val unit) {
+  kb.forEach(ceilDiv(p.steps, shape.lanes), [&](Val unit) {
     for (int v = 0; v < 2; ++v)
       weights(v).load(p.weights[v].plusBytes(unit * shape.getUnitBytes()));
     for (int q = 0; q < quanta; ++q) {
-      rows(q).load(p.rows + (unit * quanta + q) *
-                                (TileRegister::rows * shape.getUnitDepth()));
+      rows(q).load(p.rows + (unit * p.unitRows + q * TileRegister::rows) *
+                                shape.getUnitDepth());
       for (int v = 0; v < 2; ++v)
         sums(q, v).addProduct(rows(q), weights(v));
     }
@@ -175,9 +184,10 @@ void cpu::withEngine(KernelBuilder &kb, const TileShape &shape,
 static auto getFields(TileProduct &p) {
   return std::array{&p.quanta,
                     &p.rows.address,
+                    &p.unitRows,
                     &p.weights[0].address,
                     &p.weights[1].address,
-                    &p.units,
+                    &p.steps,
                     &p.sums.address,
                     &p.isFirst,
                     &p.prefetch.from[0].address,

@@ -16,14 +16,33 @@ struct Prefetch {
   Val stepBytes, unitBytes;
 };
 
-/// One tile times one panel, over some units of depth.
+/// A block's rows, cut into tiles of nearly equal height.
+struct Tiling {
+  Tiling(const TileShape &shape, Val rows)
+      : quantum(shape.rowQuantum), quanta(ceilDiv(rows, quantum)),
+        tiles(ceilDiv(quanta, shape.maxQuanta)), least(quanta / tiles),
+        taller(quanta % tiles) {}
+
+  Val getQuanta(Val tile) const { return least + select(tile < taller, 1, 0); }
+  Val getHeight(Val tile) const { return getQuanta(tile) * quantum; }
+  Val getFirstRow(Val tile) const {
+    return (tile * least + min(tile, taller)) * quantum;
+  }
+  Val getPaddedRows() const { return quanta * quantum; }
+
+  int quantum;
+  Val quanta, tiles, least, taller;
+};
+
+/// One tile times one panel, over some steps of depth.
 struct TileProduct {
   Val quanta;                 ///< The tile's height.
   Ptr rows;                   ///< [unit][row][depth within the unit].
+  Val unitRows;               ///< The rows from one unit of `rows` to the next.
   std::array<Ptr, 2> weights; ///< Packed.
-  Val units;
-  Ptr sums;    ///< [row][panel sums], f32.
-  Val isFirst; ///< Whether the sums start at zero.
+  Val steps;                  ///< The rest of the last unit must be zeros.
+  Ptr sums;                   ///< [row][panel sums], f32.
+  Val isFirst;                ///< Whether the sums start at zero.
   Prefetch prefetch;
 };
 
@@ -39,6 +58,9 @@ void withEngine(KernelBuilder &kb, const TileShape &shape,
 Val dotPairs(Val sums, Val a, Val b);
 
 void prefetchLine(Ptr address);
+
+/// Stores whole, aligned lines past the caches. A fence must follow.
+void streamLines(Ptr to, Val values);
 
 } // namespace moe::cpu
 

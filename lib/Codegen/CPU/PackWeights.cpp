@@ -51,6 +51,18 @@ static void transpose(KernelBuilder &kb, Vals &rows) {
   }
 }
 
+void cpu::transposeUnit(KernelBuilder &kb, const TileShape &tile, Ptr unit) {
+  auto at = [&](int64_t i) {
+    return unit.as(kb.getI32Type()) + i * tile.lanes;
+  };
+  Vals words = llvm::map_to_vector(llvm::seq(tile.lanes), [&](int step) {
+    return at(step).load(tile.lanes);
+  });
+  transpose(kb, words);
+  for (int row = 0; row < tile.lanes; ++row)
+    at(row).store(words[row]);
+}
+
 /// Puts the weights of a step's two depths where the microkernel widens them
 /// most cheaply: bf16 in pairs, and f16 one depth after the other.
 /// `source(column, half)` says which lane of `a` and `b` holds each.
@@ -88,31 +100,54 @@ static void packAlongDepth(KernelBuilder &kb, const MatmulPlan &plan,
   });
 }
 
-static void packAlongWidth(KernelBuilder &kb, const MatmulPlan &plan,
-                           const PlainMatrix &matrix, Val vector, Val step,
-                           Ptr packed) {
-  const TileShape &tile = plan.tile;
-  auto pack = [&](int columns) {
-    Vals halves;
-    for (int half = 0; half < tile.getWordDepth(); ++half) {
-      Val depth = step * tile.getWordDepth() + half;
-      Val isPast =
-          plan.depth % tile.getUnitDepth() == 0 ? Val(0) : depth >= plan.depth;
-      Val row = matrix.at(vector * tile.lanes, select(isPast, 0, depth))
-                    .loadStrided(columns, matrix.columnStride);
-      halves.push_back(kb.padWithZeros(select(isPast, 0, row), tile.lanes));
-    }
-    packed.store(halves.size() == 1
-                     ? halves[0]
-                     : arrangeStep(kb, tile, halves[0], halves[1],
-                                   [&](int column, int half) {
-                                     return half * tile.lanes + column;
-                                   }));
-  };
-  int tail = int(plan.width % tile.lanes);
-  kb.when(
-      tail == 0 ? Val(1) : vector < plan.width / tile.lanes,
-      [&] { pack(tile.lanes); }, [&] { pack(tail); });
+/// Packs one step of the vectors that hold `columns` from `first` on.
+static void packStep(KernelBuilder &kb, const TileShape &tile,
+                     const DepthRows &matrix, Val step, Val first, int columns,
+                     Ptr packed, Val vectorBytes) {
+  int lanes = int(llvm::alignTo(columns, tile.lanes));
+  bool hasWholeUnits = (matrix.depth % tile.getUnitDepth()).getConstant() == 0;
+  Vals halves;
+  for (int half = 0; half < tile.getWordDepth(); ++half) {
+    Val depth = step * tile.getWordDepth() + half;
+    Val isPast = hasWholeUnits ? Val(0) : depth >= matrix.depth;
+    Ptr from =
+        matrix.getRow(select(isPast, 0, depth)) + first * matrix.columnStride;
+    Val row = kb.convert(from.loadStrided(columns, matrix.columnStride),
+                         packed.element);
+    halves.push_back(kb.padWithZeros(select(isPast, 0, row), lanes));
+  }
+  for (int v = 0; v < lanes / tile.lanes; ++v)
+    packed.plusBytes(vectorBytes * v)
+        .store(halves.size() == 1
+                   ? kb.slice(halves[0], v * tile.lanes, tile.lanes)
+                   : arrangeStep(kb, tile, halves[0], halves[1],
+                                 [&](int column, int half) {
+                                   return half * lanes + v * tile.lanes +
+                                          column;
+                                 }));
+}
+
+/// A unit's rows are read side by side, so that the stores are sequential, and
+/// two vectors at a time, so that no line of 16-bit elements is read twice.
+void cpu::packAlongWidth(KernelBuilder &kb, const TileShape &tile,
+                         const DepthRows &matrix, const PackRange &range,
+                         Ptr packed, Val vectorBytes, Val unitBytes) {
+  Val whole = min(range.vectors, matrix.width / tile.lanes - range.firstVector);
+  Val paired = whole & -2;
+  kb.forEach(range.units, [&](Val unit) {
+    auto pack = [&](Val v, int columns) {
+      Ptr to = packed.plusBytes(v * vectorBytes + unit * unitBytes);
+      kb.forEach(tile.lanes, [&](Val step) {
+        packStep(kb, tile, matrix, (range.firstUnit + unit) * tile.lanes + step,
+                 (range.firstVector + v) * tile.lanes, columns,
+                 to.plusBytes(step * tile.getStepBytes()), vectorBytes);
+      });
+    };
+    kb.forEach({0, paired, 2}, [&](Val v) { pack(v, 2 * tile.lanes); });
+    kb.when(paired < whole, [&] { pack(paired, tile.lanes); });
+    if (int tail = int(matrix.width % tile.lanes))
+      kb.when(whole < range.vectors, [&] { pack(whole, tail); });
+  });
 }
 
 /// Walks the range in the order in which the plain weights lie.
@@ -128,14 +163,10 @@ static void emitPacking(KernelBuilder &kb, const MatmulPlan &plan,
             packed.plusBytes(v * vectorBytes + unit * tile.getUnitBytes()));
       });
     });
-  kb.forEach(range.units * tile.lanes, [&](Val step) {
-    kb.forEach(range.vectors, [&](Val v) {
-      packAlongWidth(
-          kb, plan, matrix, range.firstVector + v,
-          range.firstUnit * tile.lanes + step,
-          packed.plusBytes(v * vectorBytes + step * tile.getStepBytes()));
-    });
-  });
+  packAlongWidth(kb, tile,
+                 {[&](Val depth) { return matrix.at(0, depth); }, plan.depth,
+                  plan.width, matrix.columnStride},
+                 range, packed, vectorBytes, tile.getUnitBytes());
 }
 
 void cpu::packWeights(KernelBuilder &caller, const MatmulPlan &plan,

@@ -33,6 +33,22 @@ struct PackRange {
 void packWeights(KernelBuilder &kb, const MatmulPlan &plan, PlainMatrix matrix,
                  PackRange range, Ptr packed, Val vectorBytes);
 
+/// A matrix with a row for each depth. The rows may lie anywhere.
+struct DepthRows {
+  llvm::function_ref<Ptr(Val depth)> getRow;
+  Val depth;
+  int64_t width, columnStride;
+};
+
+/// Packs `range` in line, as `packWeights` does, but with each unit `unitBytes`
+/// after the last. Elements are converted to those of `packed`.
+void packAlongWidth(KernelBuilder &kb, const TileShape &tile,
+                    const DepthRows &matrix, const PackRange &range, Ptr packed,
+                    Val vectorBytes, Val unitBytes);
+
+/// Turns a packed unit of weights into one of rows, in place.
+void transposeUnit(KernelBuilder &kb, const TileShape &tile, Ptr unit);
+
 /// Hands `use` a function that reads one unit of a row that is dense along the
 /// depth, as zeros past its end. `use` is emitted for whole and partial units.
 void withUnitLoader(KernelBuilder &kb, const MatmulPlan &plan, Val unit,

@@ -1,7 +1,6 @@
 // Multiplies a few rows by plain weights. Repacking would cost more than the
 // product, so the weights stream through once, in the order in which they lie.
 
-#include "../Bodies.h"
 #include "Matmul.h"
 
 using namespace mlir;
@@ -17,7 +16,8 @@ public:
         product(product), pass(product.pass),
         zero(kb.constant(kb.withLanes(kb.getF32Type(), tile.lanes), 0)) {
     for (int r = 0; r < height; ++r)
-      rows.push_back(getLhsRow(kernel, op, product.block.firstRow + r));
+      rows.push_back(
+          getTermRow(kernel, op, pass.strip.term, product.block.firstRow + r));
   }
 
   /// The lanes run along the depth of one column of each vector at a time.
@@ -47,9 +47,11 @@ public:
                               });
         if (tail)
           totals = add(plan.depth - tail, tail, totals);
-        for (auto [n, total] : llvm::enumerate(totals))
-          (product.getSums(i) + (lane + n * tile.lanes))
-              .store(kb.reduceLanes(total, [](Val a, Val b) { return a + b; }));
+        for (auto [n, total] : llvm::enumerate(totals)) {
+          Ptr at = product.getSums(i) + (lane + n * tile.lanes);
+          Val sum = kb.reduceLanes(total, std::plus());
+          at.store(pass.strip.term == 0 ? sum : at.load() + sum);
+        }
       });
     });
   }
@@ -57,10 +59,11 @@ public:
   /// A few rows of weights at a time are added across the whole strip, whose
   /// sums stay in L1.
   void multiplyInOut() {
-    kb.forEach(pass.strip.panels, [&](Val i) {
-      for (size_t n = 0; n < 2 * rows.size(); ++n)
-        (product.getSums(i) + n * tile.lanes).store(zero);
-    });
+    if (pass.strip.term == 0)
+      kb.forEach(pass.strip.panels, [&](Val i) {
+        for (size_t n = 0; n < 2 * rows.size(); ++n)
+          (product.getSums(i) + n * tile.lanes).store(zero);
+      });
     int64_t whole = plan.depth - plan.depth % depthsAtOnce;
     kb.forEach({0, whole, depthsAtOnce},
                [&](Val depth) { addDepths(depth, depthsAtOnce); });
@@ -93,8 +96,7 @@ private:
     int tail = int(plan.width % tile.lanes);
     kb.forEach(pass.strip.panels, [&](Val i) {
       for (int v = 0; v < 2; ++v) {
-        PlainMatrix matrix =
-            weights.getMatrix(pass.strip.expert, weights.getProduct(v));
+        PlainMatrix matrix = weights.getMatrix(weights.getChunk(pass, i), v);
         Val column =
             weights.getVector(pass.strip.firstPanel + i, v) * tile.lanes;
         auto load = [&](int columns) {

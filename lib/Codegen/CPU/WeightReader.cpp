@@ -19,7 +19,8 @@ WeightReader::WeightReader(Kernel &kernel, MatmulStageOp op,
 }
 
 WeightReader::Chunk WeightReader::getChunk(const DepthPass &pass, Val i) {
-  return {pass.strip.expert, pass.strip.firstPanel + i, pass.firstUnit};
+  return {pass.strip.expert, pass.strip.term, pass.strip.firstPanel + i,
+          pass.firstUnit};
 }
 
 WeightReader::Chunk WeightReader::getNextChunk(const DepthPass &pass,
@@ -29,6 +30,7 @@ WeightReader::Chunk WeightReader::getNextChunk(const DepthPass &pass,
   Val inPass = i + 1 < strip.panels, inStrip = inPass | (end < plan.units);
   Val restart = select(inStrip, strip.firstPanel, next.firstPanel);
   return {select(inStrip, strip.expert, next.expert),
+          plan.terms == 1 ? Val(0) : select(inStrip, strip.term, next.term),
           select(inPass, strip.firstPanel + i + 1, restart),
           select(inPass, pass.firstUnit, select(inStrip, end, 0))};
 }
@@ -38,44 +40,49 @@ Val WeightReader::getVector(Val panel, int v) const {
   return plan.products == 2 ? panel : min(panel * 2 + v, plan.vectors - 1);
 }
 
-PlainMatrix WeightReader::getMatrix(Val expert, int product) {
-  Value weights = op.getWeights()[product];
-  TensorRef tensor = kernel.getTensor(weights);
-  return getPlainMatrix(plan, weights,
-                        op.getCounts() ? tensor.at(expert) : tensor.data);
+Ptr WeightReader::inOperand(const Chunk &chunk, int v,
+                            function_ref<Ptr(int64_t)> locate) {
+  if (std::optional<int64_t> term = chunk.term.getConstant())
+    return locate(getOperand(*term, v));
+  Ptr first = locate(0), second = locate(1);
+  return select(equal(chunk.term, 0), first, second);
+}
+
+PlainMatrix WeightReader::getMatrix(const Chunk &chunk, int v) {
+  Ptr data = inOperand(chunk, v, [&](int64_t operand) {
+    TensorRef tensor = kernel.getTensor(op.getWeights()[operand]);
+    return op.getCounts() ? tensor.at(chunk.expert) : tensor.data;
+  });
+  int64_t operand = getOperand(chunk.term.getConstant().value_or(0), v);
+  return getPlainMatrix(plan, op.getWeights()[operand], data);
 }
 
 Ptr WeightReader::getPlainColumn(const Chunk &chunk, int v, Val lane) {
   Val column = getVector(chunk.panel, v) * tile.lanes + lane;
-  return getMatrix(chunk.expert, getProduct(v))
-      .at(min(column, plan.width - 1), chunk.unit * tile.getUnitDepth());
+  return getMatrix(chunk, v).at(min(column, plan.width - 1),
+                                chunk.unit * tile.getUnitDepth());
 }
 
 Ptr WeightReader::getPacked(const Chunk &chunk, int v) {
-  const PackedArguments::Place &place = places[getProduct(v)];
   Val unit = getVector(chunk.panel, v) * plan.units + chunk.unit;
-  return kernel.getTensor(place.argument)
-      .data.plusBytes(chunk.expert * place.matrixBytes + place.offset +
-                      unit * tile.getUnitBytes());
+  return inOperand(chunk, v, [&](int64_t operand) {
+    const PackedArguments::Place &place = places[operand];
+    return kernel.getTensor(place.argument)
+        .data.plusBytes(chunk.expert * place.matrixBytes + place.offset +
+                        unit * tile.getUnitBytes());
+  });
 }
 
-/// Packs `panels` from `chunk` on as [panel][vector of the panel][unit].
-void WeightReader::repack(const Chunk &chunk, Val panels, Val units) {
+/// Packs some units of one panel, and gives its two vectors.
+std::array<Ptr, 2> WeightReader::repack(const Chunk &chunk, Val units) {
   Val vectorBytes = units * tile.getUnitBytes();
+  std::array<Ptr, 2> to{repacked, repacked.plusBytes(vectorBytes)};
   Val first = getVector(chunk.panel, 0);
-  Val vectors =
-      plan.products == 2 ? panels : min(panels * 2, plan.vectors - first);
+  Val vectors = plan.products == 2 ? 1 : min(2, plan.vectors - first);
   for (int product = 0; product < plan.products; ++product)
-    packWeights(kernel.kb, plan, getMatrix(chunk.expert, product),
-                {first, vectors, chunk.unit, units},
-                repacked.plusBytes(vectorBytes * product),
-                vectorBytes * plan.products);
-}
-
-std::array<Ptr, 2> WeightReader::getRepacked(Val i, Val units) const {
-  Val vectorBytes = units * tile.getUnitBytes();
-  Ptr first = repacked.plusBytes(vectorBytes * 2 * i);
-  return {first, first.plusBytes(vectorBytes)};
+    packWeights(kernel.kb, plan, getMatrix(chunk, product),
+                {first, vectors, chunk.unit, units}, to[product], vectorBytes);
+  return to;
 }
 
 Val WeightReader::getPassUnits(const Strip &strip, Val rows) const {
@@ -84,19 +91,10 @@ Val WeightReader::getPassUnits(const Strip &strip, Val rows) const {
   if (plan.keepsRows)
     whenPacked = ceilDiv(plan.units, ceilDiv(rows * plan.units,
                                              plan.blockRows * plan.passUnits));
-  // [in, out] weights are repacked for the whole strip at once, so that runs of
-  // each of their rows are read together.
-  return select(packed, whenPacked,
-                plan.layout == Layout::OutIn
-                    ? plan.passUnits
-                    : min(plan.repackUnits / strip.panels, plan.passUnits));
-}
-
-void WeightReader::beginPass(const DepthPass &pass) {
+  Val whenPlain = plan.passUnits;
   if (plan.layout == Layout::InOut)
-    kernel.kb.when(equal(packed, 0), [&] {
-      repack(getChunk(pass, 0), pass.strip.panels, pass.units);
-    });
+    whenPlain = min(plan.slabUnits / max(strip.panels, 8), whenPlain);
+  return select(packed, whenPacked, whenPlain);
 }
 
 PanelSource WeightReader::readPacked(const DepthPass &pass, Val i, Val tiles) {
@@ -104,54 +102,56 @@ PanelSource WeightReader::readPacked(const DepthPass &pass, Val i, Val tiles) {
   return {{getPacked(chunk, 0), getPacked(chunk, 1)},
           {{getPacked(next, 0), getPacked(next, 1)},
            tile.getStepBytes(),
-           ceilDiv(tile.getUnitBytes(), tiles)},
-          tiles};
+           ceilDiv(tile.getUnitBytes(), tiles)}};
 }
 
 /// The steps of a unit fetch from each of the next panel's columns in turn.
-PanelSource WeightReader::readOutIn(const DepthPass &pass, Val i, Val tiles) {
-  repack(getChunk(pass, i), 1, pass.units);
+Prefetch WeightReader::fetchOutIn(const DepthPass &pass, Val i, Val tiles) {
   Chunk next = getNextChunk(pass, i);
-  return {getRepacked(0, pass.units),
-          {{getPlainColumn(next, 0, 0), getPlainColumn(next, 1, 0)},
-           getMatrix(0, 0).columnStride * sizeOf(tile.weight),
-           ceilDiv(tile.getStepBytes(), tiles)},
-          tiles};
+  return {{getPlainColumn(next, 0, 0), getPlainColumn(next, 1, 0)},
+          getMatrix(next, 0).columnStride * sizeOf(tile.weight),
+          ceilDiv(tile.getStepBytes(), tiles)};
 }
 
-/// The first tile fetches this panel's columns of the next pass. Two vectors of
-/// 16-bit weights share a line, so they take alternate rows.
-PanelSource WeightReader::readInOut(const DepthPass &pass, Val i) {
-  Chunk next = getNextChunk(pass, pass.strip.panels);
-  next.panel = next.panel + i;
-  PlainMatrix matrix = getMatrix(0, 0);
-  bool panelSharesLine = plan.products == 1 || matrix.columnStride == 2;
-  auto fetch = [&](int v) {
-    Val row = (panelSharesLine ? v : i) % tile.getWordDepth();
-    return getPlainColumn(next, v, 0) + row * matrix.depthStride;
+/// The next pass is fetched in bands of rows, one row for each address of a
+/// unit's steps, so that memory is read in long runs. A few neighbouring panels
+/// share each band.
+Prefetch WeightReader::fetchInOut(const DepthPass &pass, Val i, Val tiles) {
+  Val panels = pass.strip.panels;
+  Chunk next = getNextChunk(pass, panels);
+  int64_t bandRows = tile.getPanelSums() / plan.products;
+  Val bands = ceilDiv(pass.units * tile.getUnitDepth(), bandRows);
+  Val sharers = max(panels / bands, 1);
+  Val band = min(i / sharers, bands - 1);
+  PlainMatrix matrix = getMatrix(next, 0);
+  int64_t element = sizeOf(tile.weight);
+  Val shareBytes =
+      ceilDiv(panels * (bandRows * matrix.columnStride * element), sharers);
+  auto start = [&](int v) {
+    bool isApart = plan.products == 2;
+    Val row = band * bandRows + (isApart ? 0 : v * tile.lanes);
+    return (getPlainColumn(next, isApart ? v : 0, 0) + row * matrix.depthStride)
+        .plusBytes(i % sharers * shareBytes);
   };
-  int64_t stepBytes = matrix.depthStride * 4;
-  return {getRepacked(i, pass.units),
-          {{fetch(0), fetch(1)}, stepBytes, stepBytes * tile.lanes},
-          1};
+  return {{start(0), start(1)},
+          matrix.depthStride * element,
+          ceilDiv(shareBytes, tiles * pass.units)};
 }
 
 PanelSource WeightReader::readPanel(const DepthPass &pass, Val i, Val tiles) {
   auto flatten = [](const PanelSource &s) {
-    return Vals{s.weights[0].address,
-                s.weights[1].address,
-                s.prefetch.from[0].address,
-                s.prefetch.from[1].address,
-                s.prefetch.stepBytes,
-                s.prefetch.unitBytes,
-                s.fetchingTiles};
+    return Vals{s.weights[0].address,       s.weights[1].address,
+                s.prefetch.from[0].address, s.prefetch.from[1].address,
+                s.prefetch.stepBytes,       s.prefetch.unitBytes};
   };
   Vals v = kernel.kb.choose(
       packed, [&] { return flatten(readPacked(pass, i, tiles)); },
       [&] {
-        return flatten(plan.layout == Layout::OutIn ? readOutIn(pass, i, tiles)
-                                                    : readInOut(pass, i));
+        return flatten({repack(getChunk(pass, i), pass.units),
+                        plan.layout == Layout::OutIn
+                            ? fetchOutIn(pass, i, tiles)
+                            : fetchInOut(pass, i, tiles)});
       });
   auto at = [&](int n) { return Ptr{v[n], tile.weight}; };
-  return {{at(0), at(1)}, {{at(2), at(3)}, v[4], v[5]}, v[6]};
+  return {{at(0), at(1)}, {{at(2), at(3)}, v[4], v[5]}};
 }

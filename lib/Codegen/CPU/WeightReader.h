@@ -10,9 +10,10 @@
 
 namespace moe::cpu {
 
-/// Neighbouring panels of one expert.
+/// Neighbouring panels of one expert, in one term of the sum.
 struct Strip {
   Val expert, firstPanel, panels;
+  int term = 0;
 };
 
 /// Some units of a strip, and the strip that the thread expects to take next.
@@ -21,17 +22,16 @@ struct DepthPass {
   Val firstUnit, units;
 };
 
-/// A panel's packed weights for one pass, and what to fetch meanwhile. The
-/// first `fetchingTiles` tiles each go on where the last one stopped.
+/// A panel's packed weights for one pass, and what to fetch meanwhile. Each
+/// tile goes on fetching where the last one stopped.
 struct PanelSource {
   std::array<Ptr, 2> weights;
   Prefetch prefetch;
-  Val fetchingTiles;
 };
 
 class WeightReader {
 public:
-  /// `repacked` is the thread's memory for `plan.repackUnits`.
+  /// `repacked` is the thread's memory for one pass of a panel.
   WeightReader(Kernel &kernel, MatmulStageOp op, const MatmulPlan &plan,
                const PackedArguments &packing, Ptr repacked);
 
@@ -39,13 +39,12 @@ public:
   Val isPacked() const { return packed; }
 
   Val getPassUnits(const Strip &strip, Val rows) const;
-  void beginPass(const DepthPass &pass);
   /// Readies panel `i` of the pass for a block of `tiles` tiles.
   PanelSource readPanel(const DepthPass &pass, Val i, Val tiles);
 
   /// Where a pass over one panel starts.
   struct Chunk {
-    Val expert, panel, unit;
+    Val expert, term, panel, unit;
   };
   static Chunk getChunk(const DepthPass &pass, Val i);
   Chunk getNextChunk(const DepthPass &pass, Val i) const;
@@ -53,17 +52,22 @@ public:
   /// The plain weights of column `lane` of vector `v`, or of the last column.
   Ptr getPlainColumn(const Chunk &chunk, int v, Val lane);
 
-  int getProduct(int v) const { return plan.products == 2 ? v : 0; }
   Val getVector(Val panel, int v) const;
-  PlainMatrix getMatrix(Val expert, int product);
+  /// The matrix of vector `v`. Its strides are exact only for a constant term.
+  PlainMatrix getMatrix(const Chunk &chunk, int v);
 
 private:
+  int64_t getOperand(int64_t term, int v) const {
+    return plan.products == 2 ? v : term;
+  }
+  /// Applies `locate` to the operand of the stage that vector `v` lies in.
+  Ptr inOperand(const Chunk &chunk, int v,
+                llvm::function_ref<Ptr(int64_t)> locate);
   Ptr getPacked(const Chunk &chunk, int v);
-  void repack(const Chunk &chunk, Val panels, Val units);
-  std::array<Ptr, 2> getRepacked(Val i, Val units) const;
+  std::array<Ptr, 2> repack(const Chunk &chunk, Val units);
   PanelSource readPacked(const DepthPass &pass, Val i, Val tiles);
-  PanelSource readOutIn(const DepthPass &pass, Val i, Val tiles);
-  PanelSource readInOut(const DepthPass &pass, Val i);
+  Prefetch fetchOutIn(const DepthPass &pass, Val i, Val tiles);
+  Prefetch fetchInOut(const DepthPass &pass, Val i, Val tiles);
 
   Kernel &kernel;
   MatmulStageOp op;
