@@ -30,14 +30,18 @@ moe_add_library(MoECodegen
   CPU/WeightReader.cpp
   NVIDIA/AllowApproximations.cpp
   NVIDIA/Backend.cpp
+  NVIDIA/DeadRows.cpp
   NVIDIA/DeviceKernel.cpp
   NVIDIA/EmbedPtx.cpp
+  NVIDIA/FactorCopy.cpp
   NVIDIA/Groups.cpp
   NVIDIA/Handover.cpp
   NVIDIA/Hopper/CostModel.cpp
   NVIDIA/Hopper/Epilogue.cpp
   NVIDIA/Hopper/Instructions.cpp
   NVIDIA/Hopper/Matmul.cpp
+  NVIDIA/Hopper/OuterProduct.cpp
+  NVIDIA/Hopper/OuterQueue.cpp
   NVIDIA/Hopper/Plan.cpp
   NVIDIA/Hopper/Product.cpp
   NVIDIA/Hopper/Ring.cpp
@@ -48,7 +52,9 @@ moe_add_library(MoECodegen
   NVIDIA/Matmul.cpp
   NVIDIA/MatmulPlan.cpp
   NVIDIA/Multiplier.cpp
+  NVIDIA/OuterPlan.cpp
   NVIDIA/OuterProduct.cpp
+  NVIDIA/OuterSums.cpp
   NVIDIA/OverlapLoads.cpp
   NVIDIA/Plans.cpp
   NVIDIA/Routing.cpp

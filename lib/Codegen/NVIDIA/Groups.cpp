@@ -7,24 +7,23 @@ using namespace mlir;
 using namespace moe;
 using namespace moe::nvidia;
 
-RouteOp nvidia::getOwnRoute(MatmulStageOp op) {
-  auto route =
-      op.getCounts() ? op.getCounts().getDefiningOp<RouteOp>() : nullptr;
-  return route && route.getCounts() == op.getCounts() &&
-                 haveSameRows(op.getResult(0), route.getSources())
+RouteOp nvidia::getOwnRoute(Groups groups) {
+  auto route = groups.counts ? groups.counts.getDefiningOp<RouteOp>() : nullptr;
+  return route && route.getCounts() == groups.counts &&
+                 haveSameRows(groups.rows, route.getSources())
              ? route
              : nullptr;
 }
 
 Vals nvidia::forEachGroup(
-    Kernel &kernel, MatmulStageOp op, int height, ArrayRef<Val> initial,
+    Kernel &kernel, Groups groups, int height, ArrayRef<Val> initial,
     function_ref<Vals(const RowTile &, Val, const Vals &)> visit) {
   KernelBuilder &kb = kernel.kb;
   Warp warp(kb);
-  TensorRef counts = kernel.getTensor(op.getCounts());
+  TensorRef counts = kernel.getTensor(groups.counts);
   int64_t experts = counts.shape[0];
   // A caller's counts may be wrong, so their sums are i64.
-  bool isTrusted = getOwnRoute(op);
+  bool isTrusted = getOwnRoute(groups);
   Type type = kb.getIntegerType(isTrusted ? 32 : 64);
   auto loadCount = [&](Val expert) {
     return kb.convert(counts.load(expert), type);
@@ -44,7 +43,7 @@ Vals nvidia::forEachGroup(
 
   // A group that passes the last row is empty, which moves the later ones. So
   // if there is one, the first thread goes through all the groups alone.
-  Val allRows = kernel.getRows(op.getResult(0));
+  Val allRows = kernel.getRows(groups.rows);
   if (!isTrusted)
     end = select(warp.sum(own[0]) <= allRows, end,
                  select(equal(warp.thread, 0), experts, 0));
@@ -60,16 +59,15 @@ Vals nvidia::forEachGroup(
   return Vals(ArrayRef(carried).drop_front(2));
 }
 
-RowTile nvidia::findRowTile(Kernel &kernel, MatmulStageOp op, int height,
+RowTile nvidia::findRowTile(Kernel &kernel, Groups groups, int height,
                             Val number) {
   KernelBuilder &kb = kernel.kb;
-  if (!op.getCounts()) {
+  if (!groups.counts) {
     Val first = number * height;
-    return {0, first,
-            min(kb.i32(kernel.getRows(op.getResult(0))) - first, height)};
+    return {0, first, min(kb.i32(kernel.getRows(groups.rows)) - first, height)};
   }
   Vals found = forEachGroup(
-      kernel, op, height, {0, 0, 0},
+      kernel, groups, height, {0, 0, 0},
       [&](const RowTile &group, Val firstTile, const Vals &fields) {
         Val tile = number - firstTile, offset = tile * height;
         Val isHere = (tile >= 0) & (tile < ceilDiv(group.rows, height));
@@ -83,9 +81,23 @@ RowTile nvidia::findRowTile(Kernel &kernel, MatmulStageOp op, int height,
   return {warp.sum(found[0]), warp.sum(found[1]), warp.sum(found[2])};
 }
 
-Val nvidia::getMostRowTiles(Host &host, MatmulStageOp op, int height) {
-  Val rows = host.getRows(op.getResult(0));
-  Val groups =
-      min(rows, op.getCounts() ? op.getWeightsType().getDimSize(0) : 1);
-  return groups + (rows - groups) / height;
+RowTile nvidia::findGroup(Kernel &kernel, Groups groups, Val expert) {
+  KernelBuilder &kb = kernel.kb;
+  if (!groups.counts)
+    return {0, kb.i32(0), kb.i32(kernel.getRows(groups.rows))};
+  Vals found =
+      forEachGroup(kernel, groups, /*height=*/1, {0, 0},
+                   [&](const RowTile &group, Val, const Vals &fields) {
+                     Val isHere = equal(group.expert, expert);
+                     return Vals{select(isHere, group.firstRow, fields[0]),
+                                 select(isHere, group.rows, fields[1])};
+                   });
+  Warp warp(kb);
+  return {expert, warp.sum(found[0]), warp.sum(found[1])};
+}
+
+Val nvidia::getMostRowTiles(Host &host, Groups groups, int height) {
+  Val rows = host.getRows(groups.rows);
+  Val used = min(rows, groups.size());
+  return used + (rows - used) / height;
 }

@@ -19,6 +19,10 @@ Val nvidia::getBlockIndex(KernelBuilder &kb) {
   return kb.make<NVVM::BlockIdXOp>(kb.getI32Type());
 }
 
+Val nvidia::getBlockCount(KernelBuilder &kb) {
+  return kb.make<NVVM::GridDimXOp>(kb.getI32Type());
+}
+
 Vals nvidia::inlinePtx(KernelBuilder &kb, StringRef text, StringRef constraints,
                        ArrayRef<Val> operands, Type result) {
   return kb.wrap(LLVM::InlineAsmOp::create(
@@ -65,8 +69,12 @@ static Val shuffle(KernelBuilder &kb, Val value, NVVM::ShflKind kind,
   return kb.bitcast(kb.fromLanes(moved), type);
 }
 
+Val nvidia::makeUniform(Val value) {
+  return shuffle(value.getBuilder(), value, NVVM::ShflKind::idx, 0);
+}
+
 Val nvidia::getWarpIndex(KernelBuilder &kb) {
-  return shuffle(kb, getThreadIndex(kb) / warpSize, NVVM::ShflKind::idx, 0);
+  return makeUniform(getThreadIndex(kb) / warpSize);
 }
 
 /// Reduces an i32 over the warp in one instruction.
@@ -85,7 +93,7 @@ Warp::Warp(KernelBuilder &kb) : kb(kb) {
 Val Warp::reduceFirst(int count, Val value, Combiner combine) const {
   for (int distance = int(llvm::PowerOf2Ceil(count)) / 2; distance > 0;
        distance /= 2)
-    value = combine(value, shuffle(kb, value, NVVM::ShflKind::bfly, distance));
+    value = combine(value, exchange(value, distance));
   return value;
 }
 
@@ -117,6 +125,10 @@ Val Warp::sum(Val value) const {
   return reduce(value, [](Val a, Val b) { return a + b; });
 }
 
+Val Warp::exchange(Val value, int mask) const {
+  return shuffle(kb, value, NVVM::ShflKind::bfly, mask);
+}
+
 Val Warp::sumBefore(Val value) const {
   Val total = value;
   for (int distance = 1; distance < warpSize; distance *= 2) {
@@ -145,10 +157,11 @@ Val Warp::isLast(Val mask) const {
   return equal(mask & (kb.i32(-2) << thread), 0);
 }
 
-void nvidia::incrementAtomically(Ptr counter) {
+Val nvidia::incrementAtomically(Ptr counter) {
   KernelBuilder &kb = counter.address.getBuilder();
-  LLVM::AtomicRMWOp::create(kb, LLVM::AtomicBinOp::add, counter.address,
-                            kb.i32(1), LLVM::AtomicOrdering::monotonic);
+  return kb.make<LLVM::AtomicRMWOp>(LLVM::AtomicBinOp::add,
+                                    Value(counter.address), Value(kb.i32(1)),
+                                    LLVM::AtomicOrdering::monotonic);
 }
 
 void nvidia::prefetch(Ptr from) {

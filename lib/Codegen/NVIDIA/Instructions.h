@@ -12,8 +12,10 @@ inline constexpr unsigned globalMemory = 1, sharedMemory = 3;
 
 Val getThreadIndex(KernelBuilder &kb);
 Val getBlockIndex(KernelBuilder &kb);
-/// The warp's place in its block, in a form that ptxas knows to be the same for
-/// all its threads.
+Val getBlockCount(KernelBuilder &kb);
+/// A value that all of a warp's threads hold, in a form that tells ptxas so.
+Val makeUniform(Val value);
+/// The warp's place in its block, in that form.
 Val getWarpIndex(KernelBuilder &kb);
 void synchronizeBlock(KernelBuilder &kb);
 /// Stops ptxas from moving loads down past this point, which it does where
@@ -39,6 +41,8 @@ public:
     return reduceFirst(warpSize, value, combine);
   }
   Val sum(Val value) const;
+  /// The `value` of the thread whose number differs in the bits of `mask`.
+  Val exchange(Val value, int mask) const;
   /// The sum of `value` over the threads before this one.
   Val sumBefore(Val value) const;
   /// Bit i is the `condition` of thread i.
@@ -54,8 +58,9 @@ private:
   KernelBuilder &kb;
 };
 
-/// Adds 1 to an i32 that other threads may be adding to. It orders nothing.
-void incrementAtomically(Ptr counter);
+/// Adds 1 to an i32 that other threads may be adding to, and gives what it
+/// held. It orders nothing.
+Val incrementAtomically(Ptr counter);
 
 /// Starts to bring global memory into L2, which is safe even if another kernel
 /// is still writing there. LLVM has it from sm_90 on.

@@ -8,40 +8,9 @@
 #include "StagedSums.h"
 #include "Stages.h"
 
-#include <numeric>
-
 using namespace mlir;
 using namespace moe;
 using namespace moe::nvidia;
-
-/// Runs `steps` steps with `stages` buffers: `load` starts to fill one, and
-/// `use` reads it `stages` - 1 steps later.
-static Vals pipeline(KernelBuilder &kb, int64_t steps, int stages,
-                     const Vals &initial,
-                     function_ref<void(Val step, Val buffer)> load,
-                     function_ref<Vals(Val step, Val buffer, Vals)> use) {
-  // One loop fills the ring and then uses it, so each body is emitted once.
-  int lead = stages - 1;
-  Vals results =
-      kb.loop(steps + lead, initial, [&](Val ahead, const Vals &values) {
-        Val step = ahead - lead, isFilled = step >= 0;
-        kb.when(isFilled, [&] {
-          awaitCopies(kb, lead - 1);
-          // After this, every thread's part of this step has landed, and no
-          // thread still reads the last step's buffer, which is filled next.
-          synchronizeBlock(kb);
-        });
-        kb.when(ahead < steps, [&] { load(ahead, ahead % stages); });
-        // Even an empty group is committed, so that groups count steps.
-        commitCopies(kb);
-        return kb.choose(
-            isFilled, [&] { return use(step, step % stages, values); },
-            [&] { return values; });
-      });
-  // The last buffer may be overwritten only when every thread has read it.
-  synchronizeBlock(kb);
-  return results;
-}
 
 namespace {
 class MatmulKernel {
@@ -69,8 +38,11 @@ public:
     place = findRowTile(kernel, op, tile.rows, block / columnTiles);
     firstColumn = block % columnTiles * resultColumns;
     kb.when(place.rows > 0, [&] {
-      std::unique_ptr<Multiplier> multiplier =
-          Multiplier::create(kb, plan, tile);
+      std::unique_ptr<Multiplier> multiplier = Multiplier::create(
+          kb,
+          {plan.usesTensorCores ? plan.lhs : Type(),
+           /*rowsDepthFirst=*/false, plan.layout == Layout::InOut},
+          tile);
       finish(*multiplier, multiply(*multiplier));
     });
     return kernel.finish(getMostRowTiles(kernel.host, op, tile.rows) *
@@ -94,13 +66,6 @@ private:
     });
   }
 
-  /// Bounds and alignment of `size` columns of `tensor`, from `first` on.
-  static TileCopy::Columns getColumns(const TensorRef &tensor, int64_t size,
-                                      Val first, int tileSize, int64_t stride) {
-    return {size % tileSize == 0 ? std::nullopt : std::optional(size - first),
-            stride, tensor.getAlignment(std::gcd(size, tileSize))};
-  }
-
   /// One product's share of the tile's raw columns, or all of them.
   int getPartColumns() const {
     return plan.interleaved ? tile.columns : resultColumns;
@@ -114,11 +79,12 @@ private:
     return step * part + at / part * (plan.sliceDepth - part);
   }
 
-  void loadWeights(const TileCopy &copy, const SharedTile &to, Val step) {
+  void loadWeights(const TileCopy &copy, const SharedTile &to, int term,
+                   Val step) {
     int scale = plan.interleaved ? 2 : 1, columns = getPartColumns();
     Val depth = getDepthOffset(step, copy.getColumn());
     for (int part = 0; part * columns < tile.columns; ++part) {
-      TensorRef weights = kernel.getTensor(op.getWeights()[part]);
+      TensorRef weights = kernel.getTensor(op.getWeights()[term + part]);
       auto source = [&](Val row, int64_t rows, int tileRows, Val column) {
         Vals indices{place.expert, row, column};
         return TileCopy::Source{
@@ -134,11 +100,10 @@ private:
                          tile.depth, firstColumn));
       if (plan.layout == Layout::OutIn)
         copy.start(to, part * columns, 0, sources,
-                   getColumns(weights, plan.depth, depth, tile.depth, 1));
+                   TileCopy::getColumns(weights, depth, tile.depth));
       else
         copy.start(to, 0, part * columns, sources,
-                   getColumns(weights, plan.width * scale, firstColumn * scale,
-                              columns, weights.strides.back() / scale));
+                   TileCopy::getColumns(weights, firstColumn, columns, scale));
     }
   }
 
@@ -156,29 +121,38 @@ private:
     TileCopy weightCopy(kb, plan.weight, outIn ? getPartColumns() : tile.depth,
                         outIn ? tile.depth : getPartColumns(), tile.threads);
     // The gather happens here: each thread looks its rows up once.
-    SmallVector<TileCopy::Source> lhsRows;
-    for (Val row : rowCopy.getRows())
-      lhsRows.push_back(
-          {getLhsRow(kernel, op, place.firstRow + min(row, place.rows - 1)),
-           row < place.rows});
+    std::array<Value, 2> lhs{op.getLhs(), op.getSecondLhs()};
+    std::array<SmallVector<TileCopy::Source>, 2> lhsRows;
+    for (Val row : rowCopy.getRows()) {
+      Val at = place.firstRow + min(row, place.rows - 1);
+      lhsRows[0].push_back({getLhsRow(kernel, op, at), row < place.rows});
+      if (lhs[1])
+        lhsRows[1].push_back(
+            {kernel.getTensor(lhs[1]).at(at), row < place.rows});
+    }
 
-    auto load = [&](Val step, Val buffer) {
+    auto loadTerm = [&](int term, Val step, Val offset) {
       Val depth = getDepthOffset(step, rowCopy.getColumn());
-      Val offset = buffer * bufferBytes;
-      SmallVector<TileCopy::Source> sources = lhsRows;
+      TileCopy::Columns columns =
+          TileCopy::getColumns(kernel.getTensor(lhs[term]), depth, tile.depth);
+      SmallVector<TileCopy::Source> sources = lhsRows[term];
       for (TileCopy::Source &source : sources)
         source.start = source.start + depth;
-      rowCopy.start(rows.movedBy(offset), 0, 0, sources,
-                    getColumns(kernel.getTensor(op.getLhs()), plan.depth, depth,
-                               tile.depth, 1));
-      loadWeights(weightCopy, weights.movedBy(offset), step);
+      rowCopy.start(rows.movedBy(offset), 0, 0, sources, columns);
+      loadWeights(weightCopy, weights.movedBy(offset), term, step);
+    };
+    int64_t termSteps = llvm::divideCeilSigned(plan.depth, int64_t(tile.depth));
+    auto load = [&](Val step, Val buffer) {
+      kb.specialize(step / termSteps, 0, int(plan.terms) - 1, [&](int term) {
+        loadTerm(term, step - term * termSteps, buffer * bufferBytes);
+      });
     };
     auto use = [&](Val, Val buffer, const Vals &sums) {
       Val offset = buffer * bufferBytes;
       SharedTile currentRows = rows.movedBy(offset);
       return multiplier.multiply(currentRows, weights.movedBy(offset), sums);
     };
-    int64_t steps = llvm::divideCeilSigned(plan.depth, int64_t(tile.depth));
+    int64_t steps = plan.terms * termSteps;
     size_t count = tile.rows * tile.columns * tile.slices / tile.threads;
     if (!plan.isSliced() || tile.slices > 1)
       return pipeline(kb, steps, tile.stages, Vals(count, kb.f32(0)), load,

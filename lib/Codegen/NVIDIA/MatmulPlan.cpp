@@ -8,7 +8,7 @@ using namespace moe;
 using namespace moe::nvidia;
 
 static bool isInterleaved(MatmulStageOp op) {
-  if (op.getLayout() != Layout::InOut || op.getWeights().size() != 2)
+  if (op.getLayout() != Layout::InOut || op.countSums() != 2)
     return false;
   StridedView even = *resolveView(op.getWeights()[0]);
   StridedView odd = *resolveView(op.getWeights()[1]);
@@ -20,8 +20,13 @@ static bool isInterleaved(MatmulStageOp op) {
 static constexpr int thinDepth = 512;
 
 /// Whether `op` is deep and narrow, as routers and shared experts' gates are.
+/// Thin tiles are narrower than the runs of a row sum.
 static bool needsSlices(MatmulStageOp op) {
-  return !op.getCounts() && op.getWeights().size() == 1 &&
+  using Output = MatmulStageOp::Output;
+  bool sumsRows = llvm::any_of(op.getOutputs(), [](const Output &output) {
+    return output.kind == Output::RowSums;
+  });
+  return !op.getCounts() && op.getWeights().size() == 1 && !sumsRows &&
          op.getLhs().getType().getDimSize(1) >= thinDepth &&
          op.getWidth() <= (op.getBatchInvariant() ? 1024 : 64);
 }
@@ -30,7 +35,7 @@ MatmulPlan::MatmulPlan(MatmulStageOp op)
     : lhs(op.getLhs().getType().getElementType()),
       weight(op.getWeightsType().getElementType()), layout(op.getLayout()),
       experts(op.getCounts() ? op.getWeightsType().getDimSize(0) : 1),
-      products(int64_t(op.getWeights().size())),
+      products(op.countSums()), terms(op.getSecondLhs() ? 2 : 1),
       depth(op.getLhs().getType().getDimSize(1)), width(op.getWidth()),
       usesTensorCores(lhs == weight && !lhs.isF32()),
       interleaved(isInterleaved(op)), sliceDepth(depth) {

@@ -37,7 +37,10 @@ struct MatmulPlan {
 
   mlir::Type lhs, weight;
   Layout layout;
-  int64_t experts, products, depth, width;
+  int64_t experts, products;
+  /// The pairs of rows and weights, each of `depth`, that go into one sum.
+  int64_t terms;
+  int64_t depth, width;
   /// Otherwise f32 multiply-adds, so that f32 keeps all its bits.
   bool usesTensorCores;
   /// The two products are the even and odd columns of one [in, out] matrix, and

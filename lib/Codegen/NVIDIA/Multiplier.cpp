@@ -11,8 +11,8 @@ namespace {
 /// Each warp has a rectangle of the tile, in squares of 16 x 16.
 class TensorCores : public Multiplier {
 public:
-  TensorCores(KernelBuilder &kb, const MatmulPlan &plan, const TilePlan &tile)
-      : kb(kb), plan(plan), depth(tile.depth) {
+  TensorCores(KernelBuilder &kb, const Operands &operands, const TilePlan &tile)
+      : kb(kb), operands(operands), depth(tile.depth) {
     int warpsDown = tile.rows > side ? 2 : 1;
     int warpsAcross = tile.threads / warpSize / warpsDown;
     down = tile.rows / warpsDown / side;
@@ -30,13 +30,12 @@ public:
       for (int j = 0; j < across; ++j)
         b.push_back(loadWeights(weights, left + j * side, k));
       for (int i = 0; i < down; ++i) {
-        Vals a = loadMatrices(
-            rows.at(top + i * side + lane % 16, lane / 16 * 8 + k), false);
+        Vals a = loadRows(rows, top + i * side, k);
         for (int j = 0; j < 2 * across; ++j) {
           MutableArrayRef<Val> four =
               MutableArrayRef(sums).slice(getFirstSum(i, j), 4);
           llvm::copy(multiplyMatrices(
-                         plan.lhs, a,
+                         operands.tensorCoreElement, a,
                          ArrayRef(b[j / 2]).slice(size_t(j % 2) * 2, 2), four),
                      four.begin());
         }
@@ -62,18 +61,30 @@ private:
     return size_t(i * 2 * across + j) * 4;
   }
 
+  /// Loads the quarters of a square, going down it first or `acrossFirst`.
+  Vals loadSquare(const SharedTile &tile, Val row, Val column, bool acrossFirst,
+                  bool transposed) const {
+    Val second = lane / 8 % 2 * 8, third = lane / 16 * 8;
+    return loadMatrices(acrossFirst
+                            ? tile.at(row + third + lane % 8, column + second)
+                            : tile.at(row + lane % 16, column + third),
+                        transposed);
+  }
+
+  Vals loadRows(const SharedTile &rows, Val row, int k) const {
+    return operands.rowsDepthFirst ? loadSquare(rows, k, row, true, true)
+                                   : loadSquare(rows, row, k, false, false);
+  }
+
   /// The two words for each of two blocks of eight columns.
   Vals loadWeights(const SharedTile &weights, Val column, int k) const {
-    if (plan.layout == Layout::InOut)
-      return loadMatrices(weights.at(lane % 16 + k, column + lane / 16 * 8),
-                          true);
-    return loadMatrices(
-        weights.at(column + lane / 16 * 8 + lane % 8, lane / 8 % 2 * 8 + k),
-        false);
+    return operands.weightsDepthFirst
+               ? loadSquare(weights, k, column, false, true)
+               : loadSquare(weights, column, k, true, false);
   }
 
   KernelBuilder &kb;
-  const MatmulPlan &plan;
+  Operands operands;
   int depth, down, across;
   Val lane, top, left;
 };
@@ -81,9 +92,9 @@ private:
 /// Each warp has one slice of a tile of 8 x 8, as the upper half of 16 x 8.
 class ThinTensorCores : public Multiplier {
 public:
-  ThinTensorCores(KernelBuilder &kb, const MatmulPlan &plan,
+  ThinTensorCores(KernelBuilder &kb, const Operands &operands,
                   const TilePlan &tile)
-      : kb(kb), plan(plan), depth(tile.depth / tile.slices),
+      : kb(kb), operands(operands), depth(tile.depth / tile.slices),
         slice(getThreadIndex(kb) / warpSize),
         lane(getThreadIndex(kb) % warpSize) {}
 
@@ -98,11 +109,12 @@ public:
         return loadMatrices(tile.at(lane % 8, first + lane / 8 * 8), false);
       };
       Vals a = loadAlongRows(rows);
-      Vals b = plan.layout == Layout::InOut
+      Vals b = operands.weightsDepthFirst
                    ? loadMatrices(weights.at(first + lane, 0), true)
                    : loadAlongRows(weights);
       for (size_t i : {0, 2})
-        sums = multiplyMatrices(plan.lhs, {a[i], noRows, a[i + 1], noRows},
+        sums = multiplyMatrices(operands.tensorCoreElement,
+                                {a[i], noRows, a[i + 1], noRows},
                                 ArrayRef(b).slice(i, 2), sums);
     }
     sums.truncate(2);
@@ -115,85 +127,103 @@ public:
 
 private:
   KernelBuilder &kb;
-  const MatmulPlan &plan;
+  Operands operands;
   int depth;
   Val slice, lane;
 };
 
+/// The depth that multiply-adds take at a time.
+constexpr int quad = 4;
+
+/// A thread's share of a tile's rows, or of its columns. It reads up to four
+/// values at once: along the depth, or else a run of neighbours.
+struct Share {
+  Share(int size, int mostThreads, bool depthFirst, Val place)
+      : threads(std::min(size, mostThreads)), count(size / threads),
+        run(depthFirst ? std::min(count, quad) : 1), depthFirst(depthFirst),
+        thread(place % threads) {}
+
+  /// The place in the tile of this thread's number `i`.
+  Val locate(int i) const {
+    return thread * run + (i / run * run * threads + i % run);
+  }
+
+  /// Gives the run from number `i` on, each at the depths from `k` on.
+  Vals load(const SharedTile &tile, int i, Val k) const {
+    KernelBuilder &kb = k.getBuilder();
+    int lanes = depthFirst ? run : quad;
+    Vals values(size_t(run) * quad);
+    for (int d = 0; d < (depthFirst ? quad : 1); ++d) {
+      Ptr at = depthFirst ? tile.at(k + d, locate(i)) : tile.at(locate(i), k);
+      Val some = kb.f32(at.load(lanes, lanes * sizeOf(at.element)));
+      for (int q = 0; q < lanes; ++q)
+        values[depthFirst ? q * quad + d : q] = kb.lane(some, q);
+    }
+    return values;
+  }
+
+  int threads, count, run;
+  bool depthFirst;
+  Val thread;
+};
+
 /// A slice's threads form a grid of up to 8 x 16, which is repeated over the
-/// tile. They read up to four values at once: along the depth, or for `in_out`
-/// weights along the columns.
+/// tile.
 class MultiplyAdds : public Multiplier {
 public:
-  MultiplyAdds(KernelBuilder &kb, const MatmulPlan &plan, const TilePlan &tile)
-      : kb(kb), inOut(plan.layout == Layout::InOut),
-        gridRows(std::min(tile.rows, 8)),
-        gridColumns(std::min(tile.columns, 16)),
-        depth(tile.depth / tile.slices), down(tile.rows / gridRows),
-        across(tile.columns / gridColumns),
-        run(inOut ? std::min(across, quad) : 1),
-        slice(tile.slices > 1 ? getThreadIndex(kb) / (gridRows * gridColumns)
-                              : 0),
-        y(getThreadIndex(kb) / gridColumns % gridRows),
-        x(getThreadIndex(kb) % gridColumns) {}
+  MultiplyAdds(KernelBuilder &kb, const Operands &operands,
+               const TilePlan &tile)
+      : kb(kb), depth(tile.depth / tile.slices),
+        across(tile.columns, 16, operands.weightsDepthFirst,
+               getThreadIndex(kb)),
+        down(tile.rows, 8, operands.rowsDepthFirst,
+             getThreadIndex(kb) / across.threads),
+        slice(tile.slices > 1
+                  ? getThreadIndex(kb) / (down.threads * across.threads)
+                  : 0) {}
 
   Vals multiply(const SharedTile &rows, const SharedTile &weights,
                 Vals sums) const override {
     return kb.loop({0, depth, quad}, sums, [&](Val inSlice, Vals running) {
       Val k = slice * depth + inSlice;
-      // b[j * quad + d] is column j at depth k + d.
-      Vals b(size_t(across) * quad);
-      for (int j = 0; j < across; j += run)
-        for (int d = 0; d < (inOut ? quad : 1); ++d) {
-          Val some = inOut ? load(weights.at(k + d, getColumn(j)), run)
-                           : load(weights.at(getColumn(j), k), quad);
-          for (int q = 0; q < some.getLanes(); ++q)
-            b[inOut ? (j + q) * quad + d : j * quad + q] = kb.lane(some, q);
-        }
-      for (int i = 0; i < down; ++i) {
-        Val four = load(rows.at(getRow(i), k), quad);
-        for (int d = 0; d < quad; ++d) {
-          Val a = kb.lane(four, d);
-          for (int j = 0; j < across; ++j)
-            running[i * across + j] =
-                fma(a, b[j * quad + d], running[i * across + j]);
-        }
+      Vals a, b;
+      for (int j = 0; j < across.count; j += across.run)
+        b.append(across.load(weights, j, k));
+      for (int i = 0; i < down.count; ++i) {
+        if (i % down.run == 0)
+          a.append(down.load(rows, i, k));
+        for (int d = 0; d < quad; ++d)
+          for (int j = 0; j < across.count; ++j) {
+            Val &sum = running[i * across.count + j];
+            sum = fma(a[i * quad + d], b[j * quad + d], sum);
+          }
       }
       return running;
     });
   }
 
   void drain(ArrayRef<Val> sums, Sink sink) const override {
-    for (int i = 0; i < down; ++i)
-      for (int j = 0; j < across; j += run)
-        sink(slice * (down * gridRows) + getRow(i), getColumn(j),
-             kb.fromLanes(sums.slice(i * across + j, run)));
+    for (int i = 0; i < down.count; ++i)
+      for (int j = 0; j < across.count; j += across.run)
+        sink(slice * (down.count * down.threads) + down.locate(i),
+             across.locate(j),
+             kb.fromLanes(sums.slice(i * across.count + j, across.run)));
   }
 
 private:
-  static constexpr int quad = 4;
-
-  Val getRow(int i) const { return y + i * gridRows; }
-  /// For `j` a multiple of `run`.
-  Val getColumn(int j) const { return x * run + j * gridColumns; }
-  Val load(Ptr at, int lanes) const {
-    return kb.f32(at.load(lanes, lanes * sizeOf(at.element)));
-  }
-
   KernelBuilder &kb;
-  bool inOut;
-  int gridRows, gridColumns, depth, down, across;
-  int run; ///< The neighbouring columns that a thread has.
-  Val slice, y, x;
+  int depth;
+  Share across, down;
+  Val slice;
 };
 } // namespace
 
 std::unique_ptr<Multiplier> Multiplier::create(KernelBuilder &kb,
-                                               const MatmulPlan &plan,
+                                               const Operands &operands,
                                                const TilePlan &tile) {
-  if (!plan.usesTensorCores)
-    return std::make_unique<MultiplyAdds>(kb, plan, tile);
+  if (!operands.tensorCoreElement)
+    return std::make_unique<MultiplyAdds>(kb, operands, tile);
   if (tile.slices > 1)
-    return std::make_unique<ThinTensorCores>(kb, plan, tile);
-  return std::make_unique<TensorCores>(kb, plan, tile);
+    return std::make_unique<ThinTensorCores>(kb, operands, tile);
+  return std::make_unique<TensorCores>(kb, operands, tile);
 }

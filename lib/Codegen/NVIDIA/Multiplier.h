@@ -8,14 +8,21 @@
 
 namespace moe::nvidia {
 
+/// What a `Multiplier` is given.
+struct Operands {
+  /// The one type of both, if they go to tensor cores; or null.
+  mlir::Type tensorCoreElement;
+  /// Whether the tile is [depth, row] or [depth, column], not the reverse.
+  bool rowsDepthFirst, weightsDepthFirst;
+};
+
 class Multiplier {
 public:
   static std::unique_ptr<Multiplier>
-  create(KernelBuilder &kb, const MatmulPlan &plan, const TilePlan &tile);
+  create(KernelBuilder &kb, const Operands &operands, const TilePlan &tile);
   virtual ~Multiplier() = default;
 
-  /// Adds one step of depth to this thread's sums. `rows` is [row, depth].
-  /// `weights` is [column, depth], or [depth, column] for the layout `in_out`.
+  /// Adds one step of depth to this thread's sums.
   virtual Vals multiply(const SharedTile &rows, const SharedTile &weights,
                         Vals sums) const = 0;
 

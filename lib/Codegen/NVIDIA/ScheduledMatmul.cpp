@@ -43,6 +43,8 @@ Val nvidia::runMatmul(Host &host, DeviceModule &device,
     Launch launch = getKernel(range.plan);
     chosen = chosen ? Launch::choose(applies, launch, *chosen) : launch;
   }
+  if (stage.op.getZeroDeadRows())
+    generateDeadRows(host, device, stage.op).enqueue(host);
   if (int64_t bytes = getMatmulScratchBytes(entry))
     host.callRuntime("moe_clear", offsetof(MoeAbiCall, clear),
                      {host.getScratch().address, isSummed * (bytes / 4)});

@@ -3,6 +3,8 @@
 #include "SharedTile.h"
 #include "Instructions.h"
 
+#include <numeric>
+
 using namespace mlir;
 using namespace moe;
 using namespace moe::nvidia;
@@ -27,6 +29,15 @@ TileCopy::TileCopy(KernelBuilder &kb, Type element, int height, int width,
     rows.push_back(thread / chunks + first);
   if (height * chunks < threads)
     isActive = thread < height * chunks;
+}
+
+TileCopy::Columns TileCopy::getColumns(const TensorRef &tensor, Val first,
+                                       int tileSize, int scale) {
+  int64_t size = tensor.shape.back() * scale;
+  return {size % tileSize == 0 ? std::nullopt
+                               : std::optional(size - first * scale),
+          tensor.strides.back() / scale,
+          tensor.getAlignment(std::gcd(size, tileSize))};
 }
 
 void TileCopy::start(const SharedTile &tile, int firstRow, int firstColumn,
@@ -60,4 +71,30 @@ void TileCopy::start(const SharedTile &tile, int firstRow, int firstColumn,
     else
       kb.forEach({0, tile.getChunkElements(), pieceElements}, copyPiece);
   });
+}
+
+Vals nvidia::pipeline(KernelBuilder &kb, Val steps, int stages,
+                      const Vals &initial, function_ref<void(Val, Val)> load,
+                      function_ref<Vals(Val, Val, Vals)> use) {
+  // One loop fills the ring and then uses it, so each body is emitted once.
+  int lead = stages - 1;
+  Vals results =
+      kb.loop(steps + lead, initial, [&](Val ahead, const Vals &values) {
+        Val step = ahead - lead, isFilled = step >= 0;
+        kb.when(isFilled, [&] {
+          awaitCopies(kb, lead - 1);
+          // After this, every thread's part of this step has landed, and no
+          // thread still reads the last step's buffer, which is filled next.
+          synchronizeBlock(kb);
+        });
+        kb.when(ahead < steps, [&] { load(ahead, ahead % stages); });
+        // Even an empty group is committed, so that groups count steps.
+        commitCopies(kb);
+        return kb.choose(
+            isFilled, [&] { return use(step, step % stages, values); },
+            [&] { return values; });
+      });
+  // The last buffer may be overwritten only when every thread has read it.
+  synchronizeBlock(kb);
+  return results;
 }

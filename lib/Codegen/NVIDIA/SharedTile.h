@@ -3,7 +3,7 @@
 #ifndef MOE_LIB_CODEGEN_NVIDIA_SHAREDTILE_H
 #define MOE_LIB_CODEGEN_NVIDIA_SHAREDTILE_H
 
-#include "../KernelBuilder.h"
+#include "../Kernel.h"
 
 namespace moe::nvidia {
 
@@ -50,6 +50,10 @@ public:
     /// In bytes, of every start and of the limit.
     int64_t alignment;
   };
+  /// Those of `tensor` from `first` on, which is a multiple of `tileSize`. With
+  /// a `scale`, that many tensors are interleaved and are copied as one.
+  static Columns getColumns(const TensorRef &tensor, Val first, int tileSize,
+                            int scale = 1);
 
   /// Starts to fill the rectangle of `tile` whose corner is given. Weakly
   /// aligned sources are copied at once, by plain loads and stores.
@@ -62,6 +66,12 @@ private:
   int rowStep;
   Val column, isActive = 1;
 };
+
+/// Runs `steps` steps with `stages` buffers: `load` starts to fill one, and
+/// `use` reads it `stages` - 1 steps later.
+Vals pipeline(KernelBuilder &kb, Val steps, int stages, const Vals &initial,
+              llvm::function_ref<void(Val step, Val buffer)> load,
+              llvm::function_ref<Vals(Val step, Val buffer, Vals)> use);
 
 } // namespace moe::nvidia
 

@@ -5,8 +5,13 @@
 #define MOE_LIB_CODEGEN_NVIDIA_STAGEDSUMS_H
 
 #include "Groups.h"
+#include "Instructions.h"
 
 namespace moe::nvidia {
+
+/// Adds the lanes of `values`, and then each run of `threads` threads, as the
+/// tree ((a + b) + (c + d)) + ..., which is the same for any number of lanes.
+Val sumNeighbours(const Warp &warp, Val values, int threads);
 
 /// Rows of f32 sums. Each has `columns` for one product and then for the next,
 /// or the two products `interleaved`.
@@ -14,7 +19,8 @@ struct StagedSums {
   Ptr at(Val row, Val rawColumn) const {
     return data + (row * pitch + rawColumn);
   }
-  /// Writes the result at `place`. This is `thread` of the `threads` that do.
+  /// Writes the results at `place`. This is `thread` of the `threads` that do.
+  /// Row sums need whole warps, and `columns` in whole runs of those sums.
   void finish(Kernel &kernel, MatmulStageOp op, const RowTile &place,
               Val firstColumn, Val thread, int threads) const;
 

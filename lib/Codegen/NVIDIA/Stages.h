@@ -8,6 +8,8 @@
 namespace moe::nvidia {
 
 Launch generateMatmul(Host &host, DeviceModule &device, MatmulStageOp op);
+/// The launch that precedes a stage with `zero_dead_rows`, whatever its kernel.
+Launch generateDeadRows(Host &host, DeviceModule &device, MatmulStageOp op);
 Launch generateRows(Host &host, DeviceModule &device, RowStageOp op);
 
 /// Enqueues up to two launches, the first of which may include a row stage.

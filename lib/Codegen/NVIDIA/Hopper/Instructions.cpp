@@ -10,10 +10,6 @@ using namespace moe;
 using namespace moe::nvidia;
 using namespace moe::nvidia::hopper;
 
-Val hopper::getBlockCount(KernelBuilder &kb) {
-  return kb.make<NVVM::GridDimXOp>(kb.getI32Type());
-}
-
 void hopper::onLeader(KernelBuilder &kb, function_ref<void()> body) {
   kb.when(kb.make<NVVM::ElectSyncOp>(kb.getI1Type(), Value()), body);
 }
@@ -144,7 +140,8 @@ static Value describeSlab(KernelBuilder &kb, const Slab &slab, int depth) {
   return kb.bitcast(kb.fromLanes({start, kb.i32(high >> 32)}), kb.getI64Type());
 }
 
-Vals hopper::multiplySlabs(const Slab &a, const Slab &b, ArrayRef<Val> sums) {
+Vals hopper::multiplySlabs(const Slab &a, const Slab &b, ArrayRef<Val> sums,
+                           int depths) {
   KernelBuilder &kb = a.data.address.getBuilder();
   auto type = LLVM::LLVMStructType::getLiteral(
       kb.getContext(), SmallVector<Type>(sums.size(), kb.getF32Type()));
@@ -156,7 +153,7 @@ Vals hopper::multiplySlabs(const Slab &a, const Slab &b, ArrayRef<Val> sums) {
   auto element =
       a.data.element.isF16() ? NVVM::WGMMATypes::f16 : NVVM::WGMMATypes::bf16;
   auto shape = kb.getAttr<NVVM::MMAShapeAttr>(64, int(sums.size()) * 2, 16);
-  for (int depth = 0; depth < 64; depth += 16) {
+  for (int depth = 0; depth < depths; depth += 16) {
     Value lhs = describeSlab(kb, a, depth), rhs = describeSlab(kb, b, depth);
     all = NVVM::WgmmaMmaAsyncOp::create(
         kb, type, all, lhs, rhs, shape, element, element, NVVM::WGMMATypes::f32,

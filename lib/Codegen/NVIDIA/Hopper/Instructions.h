@@ -7,7 +7,6 @@
 
 namespace moe::nvidia::hopper {
 
-Val getBlockCount(KernelBuilder &kb);
 /// Runs `body` on one thread of the warp, always the same.
 void onLeader(KernelBuilder &kb, llvm::function_ref<void()> body);
 /// A barrier for the four warps of warpgroup `group`.
@@ -71,8 +70,10 @@ struct Slab {
 
 /// A warpgroup starts `sums` += a·bᵀ, for `a` [64, 64] and `b` [N, 64]. Of a
 /// thread's N / 2 sums, number i is row 16 warp + lane / 4 + 8 (i / 2 % 2) and
-/// column 8 (i / 4) + 2 (lane % 4) + i % 2.
-Vals multiplySlabs(const Slab &a, const Slab &b, llvm::ArrayRef<Val> sums);
+/// column 8 (i / 4) + 2 (lane % 4) + i % 2. It takes the first `depths`,
+/// a multiple of 16.
+Vals multiplySlabs(const Slab &a, const Slab &b, llvm::ArrayRef<Val> sums,
+                   int depths = 64);
 /// Precedes `multiplySlabs` on sums that other instructions have touched. LLVM
 /// does not know that these calls touch the sums, so `pin` them round a run.
 void beginProducts(KernelBuilder &kb);
