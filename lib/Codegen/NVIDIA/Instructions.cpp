@@ -69,12 +69,8 @@ static Val shuffle(KernelBuilder &kb, Val value, NVVM::ShflKind kind,
   return kb.bitcast(kb.fromLanes(moved), type);
 }
 
-Val nvidia::makeUniform(Val value) {
-  return shuffle(value.getBuilder(), value, NVVM::ShflKind::idx, 0);
-}
-
 Val nvidia::getWarpIndex(KernelBuilder &kb) {
-  return makeUniform(getThreadIndex(kb) / warpSize);
+  return shuffle(kb, getThreadIndex(kb) / warpSize, NVVM::ShflKind::idx, 0);
 }
 
 /// Reduces an i32 over the warp in one instruction.

@@ -13,9 +13,8 @@ inline constexpr unsigned globalMemory = 1, sharedMemory = 3;
 Val getThreadIndex(KernelBuilder &kb);
 Val getBlockIndex(KernelBuilder &kb);
 Val getBlockCount(KernelBuilder &kb);
-/// A value that all of a warp's threads hold, in a form that tells ptxas so.
-Val makeUniform(Val value);
-/// The warp's place in its block, in that form.
+/// The warp's place in its block, in a form that ptxas knows to be the same for
+/// all its threads.
 Val getWarpIndex(KernelBuilder &kb);
 void synchronizeBlock(KernelBuilder &kb);
 /// Stops ptxas from moving loads down past this point, which it does where

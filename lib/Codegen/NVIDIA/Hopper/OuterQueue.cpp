@@ -90,13 +90,11 @@ void OuterQueue::forEach(Val claims,
   kb.loopWhile(
       getBlockIndex(kb), [&](const Vals &number) { return number[0] < all; },
       [&](const Vals &number) {
-        OuterTile tile = plan.locate(
-            number[0], parts, [&](Val place) { return findGroupAt(place); });
-        tile.terms.rows = makeUniform(tile.terms.rows);
-        visit(tile);
+        visit(plan.locate(number[0], parts,
+                          [&](Val place) { return findGroupAt(place); }));
         kb.when(claims, [&] { filled.fill(claim); });
         Val stage = taken.take();
-        Val next = makeUniform(taken.getBuffer(stage).as(word).load());
+        Val next = taken.getBuffer(stage).as(word).load();
         Warp(kb).synchronize(); // The leader releases what all have read.
         taken.release(stage);
         return Vals{next};
