@@ -155,15 +155,21 @@ Vals moe::emitBody(Kernel &kernel, Block &body, ArrayRef<Val> arguments,
   return BodyEmitter(kernel, position).emit(body, arguments);
 }
 
-Vals moe::emitEpilogue(Kernel &kernel, MatmulStageOp op, ArrayRef<Val> sums,
-                       const OutputPlace &place) {
+Position moe::getEpiloguePosition(Kernel &kernel, MatmulStageOp op,
+                                  const OutputPlace &place, int lanes) {
   Val source = 0;
   if (op.getSources())
     source = kernel.getTensor(op.getSources()).load(place.row);
-  Position position{{place.row, place.column, place.expert, source / op.getK(),
-                     source % op.getK()},
-                    MatmulStageOp::Column,
-                    sums.front().getLanes()};
+  return {{place.row, place.column, place.expert, source / op.getK(),
+           source % op.getK()},
+          MatmulStageOp::Column,
+          lanes};
+}
+
+Vals moe::emitEpilogue(Kernel &kernel, MatmulStageOp op, ArrayRef<Val> sums,
+                       const OutputPlace &place) {
+  Position position =
+      getEpiloguePosition(kernel, op, place, sums.front().getLanes());
   Vals arguments(sums);
   for (auto [input, map] :
        llvm::zip_equal(op.getIns(), op.getIndexingMapsArray()))

@@ -34,6 +34,10 @@ struct OutputPlace {
   Val row, column, expert;
 };
 
+/// `place` on a stage's five axes, with `lanes` columns.
+Position getEpiloguePosition(Kernel &kernel, MatmulStageOp op,
+                             const OutputPlace &place, int lanes);
+
 /// Emits a stage's epilogue on one value for each product, whose lanes are
 /// neighbouring columns, and returns what it yields.
 Vals emitEpilogue(Kernel &kernel, MatmulStageOp op, llvm::ArrayRef<Val> sums,

@@ -4,20 +4,35 @@ moe_add_library(MoETransforms
   DeadRows.cpp
   Decompose.cpp
   DecomposeGate.cpp
-  Differentiate.cpp
   Epilogues.cpp
   Expansions.cpp
   Extent.cpp
   FormMatmulStages.cpp
   FormRowStages.cpp
   Generics.cpp
+  GuardLookups.cpp
   Lanes.cpp
+  Matchers.cpp
   Normalize.cpp
+  OuterProducts.cpp
   Pipeline.cpp
   PlanMemory.cpp
   Products.cpp
   RecordSizes.cpp
   RowOps.cpp
+  Selections.cpp
+  StageResults.cpp
+  Training/Adjoints.cpp
+  Training/Differentiate.cpp
+  Training/GenericRule.cpp
+  Training/MinimumCut.cpp
+  Training/MoERules.cpp
+  Training/Recompute.cpp
+  Training/RouteWeights.cpp
+  Training/Saving.cpp
+  Training/ScalarRules.cpp
+  Training/Split.cpp
+  Training/ViewRules.cpp
   Views.cpp
   WidenArithmetic.cpp
   LINK MoEDialect)

@@ -1,6 +1,7 @@
 // Moves slices of a product's columns to its weights. A concatenated or
 // interleaved gate and up projection so becomes two products of strided views.
 
+#include "Matchers.h"
 #include "MatmulStages.h"
 #include "moe/Transforms/Views.h"
 
@@ -98,13 +99,7 @@ static LogicalResult sliceProduct(tensor::ExtractSliceOp slice,
     input = sliceOperand(rewriter, slice, input, map, MatmulStageOp::Column);
   Type type = slice.getSourceType().clone(
       {slice.getSourceType().getDimSize(0), slice.getType().getDimSize(1)});
-  auto epilogue = [&](ValueRange sums, ValueRange ins) {
-    return inlineBody(rewriter, *op.getBody(),
-                      llvm::to_vector(llvm::concat<Value>(sums, ins)));
-  };
-  replaceSlice(
-      rewriter, slice,
-      operands.build(rewriter, op.getLoc(), type, epilogue).getResult(0));
+  replaceSlice(rewriter, slice, operands.copy(rewriter, op, type).getResult(0));
   return success();
 }
 
@@ -127,8 +122,12 @@ static LogicalResult sliceElementwise(tensor::ExtractSliceOp slice,
   return success();
 }
 
-void moe::populateColumnSlicePatterns(RewritePatternSet &patterns) {
+void moe::populateDirectSlicePatterns(RewritePatternSet &patterns) {
   patterns.add(sliceRootDirectly);
+}
+
+void moe::populateColumnSlicePatterns(RewritePatternSet &patterns) {
+  populateDirectSlicePatterns(patterns);
   patterns.add(sliceProduct);
   patterns.add(sliceElementwise);
 }

@@ -1,10 +1,11 @@
-// A product's dead rows are zero, but a stage does not write them. Where they
-// can be seen, a mask restores the zeros.
+// Follows dead rows from a tensor to what could show them.
 
-#include "Expansions.h"
-#include "Generics.h"
-#include "MatmulStages.h"
+#include "DeadRows.h"
+#include "Matchers.h"
 #include "moe/Transforms/Views.h"
+
+#include "mlir/Dialect/Tensor/IR/Tensor.h"
+#include "llvm/ADT/TypeSwitch.h"
 
 using namespace mlir;
 using namespace moe;
@@ -15,6 +16,8 @@ static bool staysInItsRow(OpOperand &use) {
     std::optional<StridedView> view = resolveView(op->getResult(0));
     return view && view->keepsRows;
   }
+  if (isa<JoinOp>(use.getOwner()))
+    return true;
   auto op = dyn_cast<linalg::GenericOp>(use.getOwner());
   if (!op || !hasPlainBody(op) ||
       !cast<linalg::LinalgOp>(*op).hasOnlyProjectedPermutations())
@@ -27,37 +30,67 @@ static bool staysInItsRow(OpOperand &use) {
   });
 }
 
-static bool skipsDeadRows(OpOperand &use, Value counts) {
-  if (auto matmul = dyn_cast<ExpertMatmulOp>(use.getOwner()))
-    return &use == &matmul.getRowsMutable() && matmul.getCounts() == counts;
-  if (auto combine = dyn_cast<CombineOp>(use.getOwner())) {
-    auto route = combine.getSlots().getDefiningOp<RouteOp>();
-    return &use == &combine.getRowsMutable() && route &&
-           route.getCounts() == counts;
-  }
-  return isa<tensor::DimOp>(use.getOwner());
+static bool readsOwnRow(MatmulStageOp op, OpOperand &use) {
+  for (auto [input, map] :
+       llvm::zip_equal(op.getInsMutable(), op.getIndexingMapsArray()))
+    if (&input == &use)
+      return map.getNumResults() > 0 &&
+             map.getResult(0) ==
+                 getAffineDimExpr(MatmulStageOp::Row, op.getContext());
+  return !op.getSources() &&
+         use.getOperandNumber() <= unsigned(bool(op.getSecondLhs()));
 }
 
-static bool showsDeadRows(ExpertMatmulOp op) {
-  llvm::SetVector<Operation *> readers;
-  readers.insert(op);
-  for (size_t i = 0; i < readers.size(); ++i)
-    for (OpOperand &use : readers[i]->getUses()) {
-      if (skipsDeadRows(use, op.getCounts()))
-        continue;
-      if (!staysInItsRow(use))
-        return true;
-      readers.insert(use.getOwner());
-    }
+static bool skipsDeadRows(OpOperand &use, Value counts) {
+  return TypeSwitch<Operation *, bool>(use.getOwner())
+      .Case<ExpertMatmulOp, ZeroDeadRowsOp>([&](auto op) {
+        return &use == &op.getRowsMutable() && op.getCounts() == counts;
+      })
+      .Case<CombineOp, RouteDotOp>([&](auto op) {
+        auto route = op.getSlots().template getDefiningOp<RouteOp>();
+        return &use == &op.getRowsMutable() && route &&
+               route.getCounts() == counts;
+      })
+      .Case([&](MatmulStageOp op) {
+        return op.getCounts() == counts && readsOwnRow(op, use);
+      })
+      .Case([&](OuterProductOp op) {
+        unsigned number = use.getOperandNumber();
+        return op.getCounts() == counts && number < 2 &&
+               !op.gathers(Side(number));
+      })
+      .Default([](Operation *op) { return isa<tensor::DimOp>(op); });
+}
+
+static bool showsDeadRows(OpOperand &first, Value counts) {
+  llvm::SetVector<OpOperand *> uses;
+  uses.insert(&first);
+  for (size_t i = 0; i < uses.size(); ++i) {
+    OpOperand &use = *uses[i];
+    if (skipsDeadRows(use, counts))
+      continue;
+    if (!staysInItsRow(use))
+      return true;
+    uses.insert_range(llvm::make_pointer_range(use.getOwner()->getUses()));
+  }
   return false;
 }
 
+bool moe::showsDeadRows(Value tensor, Value counts) {
+  return llvm::any_of(tensor.getUses(), [&](OpOperand &use) {
+    return ::showsDeadRows(use, counts);
+  });
+}
+
 void moe::maskDeadRows(ExpertMatmulOp op) {
-  if (!showsDeadRows(op))
+  auto uses = llvm::filter_to_vector(
+      llvm::make_pointer_range(op->getUses()),
+      [&](OpOperand *use) { return ::showsDeadRows(*use, op.getCounts()); });
+  if (uses.empty())
     return;
-  auto uses = llvm::to_vector(llvm::make_pointer_range(op->getUses()));
-  GenericBuilder b(op.getLoc(), op->getNextNode());
-  Value masked = expand(b, ZeroDeadRowsOp::create(b, op, op.getCounts()));
+  OpBuilder builder(op->getNextNode());
+  Value masked =
+      ZeroDeadRowsOp::create(builder, op.getLoc(), op, op.getCounts());
   for (OpOperand *use : uses)
     use->set(masked);
 }

@@ -1,6 +1,8 @@
 // Fuses products with what comes before and after them.
 
+#include "DeadRows.h"
 #include "Expansions.h"
+#include "Matchers.h"
 #include "MatmulStages.h"
 #include "moe/Transforms/Extent.h"
 #include "moe/Transforms/Rewrite.h"
@@ -17,9 +19,10 @@ using namespace mlir;
 using namespace moe;
 
 StageOperands::StageOperands(MatmulStageOp op)
-    : lhs(op.getLhs()), counts(op.getCounts()), sources(op.getSources()),
-      weights(op.getWeights()), ins(op.getIns()),
-      maps(op.getIndexingMapsArray()), layout(op.getLayout()), k(op.getK()) {}
+    : lhs(op.getLhs()), secondLhs(op.getSecondLhs()), counts(op.getCounts()),
+      sources(op.getSources()), weights(op.getWeights()), ins(op.getIns()),
+      maps(op.getIndexingMapsArray()), layout(op.getLayout()), k(op.getK()),
+      interleaved(op.getInterleaved()), zeroDeadRows(op.getZeroDeadRows()) {}
 
 unsigned StageOperands::addInput(Value input, AffineMap map) {
   for (unsigned i = 0; i < ins.size(); ++i)
@@ -31,22 +34,33 @@ unsigned StageOperands::addInput(Value input, AffineMap map) {
 }
 
 MatmulStageOp StageOperands::build(
-    OpBuilder &builder, Location loc, Type resultType,
-    function_ref<Value(ValueRange, ValueRange)> epilogue) const {
+    OpBuilder &builder, Location loc, TypeRange resultTypes,
+    function_ref<SmallVector<Value>(ValueRange, ValueRange)> epilogue) const {
   auto op = MatmulStageOp::create(
-      builder, loc, resultType, lhs, nullptr, weights, counts, sources, ins,
-      layout, k, maps.empty() ? nullptr : builder.getAffineMapArrayAttr(maps));
+      builder, loc, resultTypes, lhs, secondLhs, weights, counts, sources, ins,
+      layout, k, maps.empty() ? nullptr : builder.getAffineMapArrayAttr(maps),
+      /*batch_invariant=*/false, interleaved, zeroDeadRows);
   OpBuilder::InsertionGuard guard(builder);
   Block *block = builder.createBlock(&op.getEpilogue());
-  for (size_t i = 0; i < weights.size(); ++i)
+  for (unsigned i = 0; i < op.countSums(); ++i)
     block->addArgument(builder.getF32Type(), loc);
   for (Value input : ins)
     block->addArgument(getElementTypeOrSelf(input), loc);
   ValueRange arguments = block->getArguments();
   YieldOp::create(builder, loc,
-                  epilogue(arguments.take_front(weights.size()),
-                           arguments.drop_front(weights.size())));
+                  epilogue(arguments.take_front(op.countSums()),
+                           arguments.drop_front(op.countSums())));
   return op;
+}
+
+MatmulStageOp StageOperands::copy(OpBuilder &builder, MatmulStageOp original,
+                                  TypeRange resultTypes) const {
+  return build(builder, original.getLoc(), resultTypes,
+               [&](ValueRange sums, ValueRange ins) {
+                 return inlineBody(
+                     builder, *original.getBody(),
+                     llvm::to_vector(llvm::concat<Value>(sums, ins)));
+               });
 }
 
 AffineMap moe::getStageMap(MLIRContext *context, ArrayRef<unsigned> axes) {
@@ -54,7 +68,8 @@ AffineMap moe::getStageMap(MLIRContext *context, ArrayRef<unsigned> axes) {
                                               context);
 }
 
-Value moe::inlineBody(OpBuilder &builder, Block &block, ValueRange arguments) {
+SmallVector<Value> moe::inlineBody(OpBuilder &builder, Block &block,
+                                   ValueRange arguments) {
   IRMapping mapping;
   mapping.map(block.getArguments(), arguments);
   for (Operation &op : block.without_terminator()) {
@@ -64,18 +79,8 @@ Value moe::inlineBody(OpBuilder &builder, Block &block, ValueRange arguments) {
     else
       builder.clone(op, mapping);
   }
-  return mapping.lookupOrDefault(block.back().getOperand(0));
-}
-
-bool moe::hasPlainBody(linalg::GenericOp op) {
-  auto isLocal = [&](Value value) {
-    return value.getParentBlock() == op.getBody() ||
-           matchPattern(value, m_Constant());
-  };
-  return llvm::all_of(*op.getBody(), [&](Operation &inner) {
-    return (isa<arith::ArithDialect, math::MathDialect>(inner.getDialect()) ||
-            isa<linalg::YieldOp>(inner)) &&
-           llvm::all_of(inner.getOperands(), isLocal);
+  return llvm::map_to_vector(block.back().getOperands(), [&](Value value) {
+    return mapping.lookupOrDefault(value);
   });
 }
 
@@ -90,6 +95,39 @@ static bool isWorthMerging(OpOperand *use) {
   return hasPlainBody(producer) ||
          (consumer.getMatchingIndexingMap(use).isIdentity() &&
           producer.getIndexingMapsArray().back().isIdentity());
+}
+
+template <typename Op>
+static LogicalResult expandToGenerics(Op op, PatternRewriter &rewriter) {
+  rewriter.replaceOp(op, expand(rewriter, op));
+  return success();
+}
+
+static void makeStages(RewritePatternSet &patterns) {
+  populateProductPatterns(patterns);
+  populateColumnSlicePatterns(patterns);
+  populateOuterProductPatterns(patterns);
+}
+
+/// A gather that no stage took in is an elementwise op like a combine.
+static void mergeElementwise(RewritePatternSet &patterns) {
+  patterns.add(+[](GatherOp op, PatternRewriter &rewriter) {
+    return isWeightOfEachRow(op) ? failure() : expandToGenerics(op, rewriter);
+  });
+  patterns.add(expandToGenerics<CombineOp>);
+  linalg::populateElementwiseOpsFusionPatterns(patterns, isWorthMerging);
+}
+
+static void fuseNeighbours(RewritePatternSet &patterns) {
+  populateEpiloguePatterns(patterns);
+  populateNeighbourPatterns(patterns);
+}
+
+static void expandTheRest(RewritePatternSet &patterns) {
+  patterns.add(expandToGenerics<GatherOp>);
+  patterns.add(expandToGenerics<JoinOp>);
+  patterns.add(expandToGenerics<RouteDotOp>);
+  patterns.add(expandToGenerics<ZeroDeadRowsOp>);
 }
 
 namespace {
@@ -113,25 +151,13 @@ struct FormMatmulStagesPass
       op.erase();
     });
     getOperation().walk(maskDeadRows);
-    auto makeStages = [](RewritePatternSet &patterns) {
-      populateProductPatterns(patterns);
-      populateColumnSlicePatterns(patterns);
-    };
-    // A gather that no stage took in is an elementwise op like a combine.
-    auto mergeElementwise = [](RewritePatternSet &patterns) {
-      patterns.add(+[](GatherOp op, PatternRewriter &rewriter) {
-        rewriter.replaceOp(op, expand(rewriter, op));
-        return success();
-      });
-      patterns.add(+[](CombineOp op, PatternRewriter &rewriter) {
-        rewriter.replaceOp(op, expand(rewriter, op));
-        return success();
-      });
-      linalg::populateElementwiseOpsFusionPatterns(patterns, isWorthMerging);
-    };
-    if (failed(apply(makeStages)) || failed(apply(mergeElementwise)) ||
-        failed(apply(populateEpiloguePatterns)))
-      signalPassFailure();
+    getOperation().walk(guardLookups);
+    for (auto *populate :
+         {makeStages, populateProductSumPatterns, mergeElementwise,
+          populateEpiloguePatterns, fuseNeighbours, populateStageResultPatterns,
+          expandTheRest})
+      if (failed(apply(populate)))
+        return signalPassFailure();
   }
 };
 } // namespace

@@ -14,7 +14,7 @@ namespace moe {
 #include "moe/Transforms/Passes.h.inc"
 } // namespace moe
 
-void moe::buildFusePipeline(OpPassManager &pm) {
+void moe::buildNormalizePipeline(OpPassManager &pm) {
   // The inliner's default would canonicalise sizes away before they are noted.
   pm.addPass(createInlinerPass({}, [](OpPassManager &) {}));
   pm.addPass(createLowerAffinePass());
@@ -26,6 +26,10 @@ void moe::buildFusePipeline(OpPassManager &pm) {
   pm.addPass(createNormalizePass());
   pm.addPass(createCanonicalizerPass());
   pm.addPass(createCSEPass());
+}
+
+void moe::buildFusePipeline(OpPassManager &pm) {
+  buildNormalizePipeline(pm);
   pm.addPass(createFormMatmulStagesPass());
   pm.addPass(createLowerAffinePass());
   pm.addPass(createFormRowStagesPass());

@@ -1,15 +1,11 @@
 // Finds products, and makes a matmul stage of each.
 
+#include "Matchers.h"
 #include "MatmulStages.h"
 #include "moe/Transforms/Views.h"
 
 using namespace mlir;
 using namespace moe;
-
-static bool isStageFloat(Value value) {
-  return isa<Float32Type, BFloat16Type, Float16Type>(
-      getElementTypeOrSelf(value));
-}
 
 static Value widen(OpBuilder &b, Value value) {
   if (value.getType().isF32())
@@ -17,23 +13,18 @@ static Value widen(OpBuilder &b, Value value) {
   return arith::ExtFOp::create(b, value.getLoc(), b.getF32Type(), value);
 }
 
-static Value skipWidening(Value value) {
-  auto widening = value.getDefiningOp<arith::ExtFOp>();
-  return widening ? widening.getIn() : value;
-}
-
 /// Replaces `op` by a stage that adds its one input, if any, to the sum.
 static void replaceByStage(Operation *op, const StageOperands &operands,
                            PatternRewriter &rewriter) {
   Location loc = op->getLoc();
   Type type = op->getResult(0).getType(), element = getElementTypeOrSelf(type);
-  auto epilogue = [&](ValueRange sums, ValueRange ins) -> Value {
+  auto epilogue = [&](ValueRange sums, ValueRange ins) -> SmallVector<Value> {
     Value sum = sums[0];
     if (!ins.empty())
       sum = arith::AddFOp::create(rewriter, loc, sum, widen(rewriter, ins[0]));
     if (element.isF32())
-      return sum;
-    return arith::TruncFOp::create(rewriter, loc, element, sum);
+      return {sum};
+    return {arith::TruncFOp::create(rewriter, loc, element, sum)};
   };
   rewriter.replaceOp(op, operands.build(rewriter, loc, type, epilogue));
 }
@@ -53,42 +44,14 @@ static LogicalResult stageExpertMatmul(ExpertMatmulOp op,
   return success();
 }
 
-/// Whether the body is `sum + a * b` in f32, with `a` and `b` perhaps widened.
-static bool isMultiplyAdd(Block &body) {
-  auto add = body.back().getOperand(0).getDefiningOp<arith::AddFOp>();
-  Value sum = body.getArgument(2);
-  if (!add || !sum.getType().isF32() ||
-      !llvm::is_contained(add->getOperands(), sum))
-    return false;
-  Value term = add.getLhs() == sum ? add.getRhs() : add.getLhs();
-  auto product = term.getDefiningOp<arith::MulFOp>();
-  if (!product)
-    return false;
-  Value factors[] = {skipWidening(product.getLhs()),
-                     skipWidening(product.getRhs())};
-  return llvm::is_contained(factors, body.getArgument(0)) &&
-         llvm::is_contained(factors, body.getArgument(1));
-}
-
 static LogicalResult stageDenseMatmul(linalg::GenericOp op,
                                       PatternRewriter &rewriter) {
-  if (!op.hasPureTensorSemantics() || op.getNumDpsInputs() != 2 ||
-      op.getNumResults() != 1 || op.getNumLoops() != 3 ||
-      op.getNumReductionLoops() != 1 || !isMultiplyAdd(*op.getBody()) ||
-      !llvm::all_of(op.getInputs(), isStageFloat))
+  std::optional<Contraction> product = matchContraction(op);
+  if (!product)
     return rewriter.notifyMatchFailure(op, "not a product of two matrices");
-  SmallVector<AffineMap> maps = op.getIndexingMapsArray();
-  SmallVector<unsigned> reductions;
-  op.getReductionDims(reductions);
-  AffineExpr depth = rewriter.getAffineDimExpr(reductions.front());
-  if (maps[2].getNumResults() != 2 || !maps[2].isProjectedPermutation() ||
-      maps[2].isFunctionOfDim(reductions.front()))
-    return rewriter.notifyMatchFailure(op, "the result is not a matrix");
-  AffineExpr row = maps[2].getResult(0), column = maps[2].getResult(1);
-
-  auto reads = [&](unsigned input, AffineExpr first, AffineExpr second) {
-    return maps[input].getResults() == ArrayRef<AffineExpr>{first, second};
-  };
+  AffineExpr row = product->row, column = product->column,
+             depth = product->depth;
+  auto reads = std::bind_front(&Contraction::reads, *product);
   unsigned lhs = reads(0, row, depth) ? 0 : 1, rhs = 1 - lhs;
   auto weights = dyn_cast<RankedTensorType>(op.getOperand(rhs).getType());
   if (!reads(lhs, row, depth) ||
@@ -103,8 +66,7 @@ static LogicalResult stageDenseMatmul(linalg::GenericOp op,
   operands.weights = {op.getOperand(rhs)};
   operands.layout = reads(rhs, column, depth) ? Layout::OutIn : Layout::InOut;
   Value init = op.getOutputs().front();
-  auto splat = dyn_cast_or_null<FloatAttr>(getSplatValue(init));
-  if (!splat || !splat.getValue().isZero())
+  if (!isZeros(init))
     operands.addInput(init,
                       getStageMap(op.getContext(),
                                   {MatmulStageOp::Row, MatmulStageOp::Column}));
@@ -112,42 +74,16 @@ static LogicalResult stageDenseMatmul(linalg::GenericOp op,
   return success();
 }
 
-namespace {
-/// A tensor that is another one, perhaps widened, with its axes permuted.
-struct Copy {
-  Value source;
-  bool transposed; ///< The last two axes are swapped.
-};
-} // namespace
-
-static std::optional<Copy> matchCopy(Value tensor) {
-  auto op = tensor.getDefiningOp<linalg::GenericOp>();
-  if (!op || op.getNumDpsInputs() != 1 || op.getNumResults() != 1 ||
-      !op.isAllParallelLoops() || !isStageFloat(op.getOperand(0)) ||
-      skipWidening(op.getBody()->back().getOperand(0)) !=
-          op.getBody()->getArgument(0))
-    return std::nullopt;
-  SmallVector<AffineMap> maps = op.getIndexingMapsArray();
-  auto from = llvm::to_vector(maps[0].getResults());
-  auto to = llvm::to_vector(maps[1].getResults());
-  bool transposed = from != to;
-  if (transposed)
-    std::swap(to.back(), to[to.size() - 2]);
-  if (from != to || !maps[1].isPermutation() || !resolveView(op.getOperand(0)))
-    return std::nullopt;
-  return Copy{op.getOperand(0), transposed};
-}
-
 /// Kernels widen as they load, and read weights in either orientation.
 static LogicalResult foldCopies(MatmulStageOp op, PatternRewriter &rewriter) {
   if (std::optional<Copy> copy = matchCopy(op.getLhs());
-      copy && !copy->transposed) {
+      copy && copy->isExact && !copy->transposed && !op.getSecondLhs()) {
     rewriter.modifyOpInPlace(op,
                              [&] { op.getLhsMutable().assign(copy->source); });
     return success();
   }
   std::optional<Copy> copy = matchCopy(op.getWeights().front());
-  if (!copy || op.getWeights().size() != 1 ||
+  if (!copy || !copy->isExact || op.getWeights().size() != 1 ||
       !cast<ShapedType>(copy->source.getType()).hasStaticShape())
     return rewriter.notifyMatchFailure(op, "no operand is a copy");
   rewriter.modifyOpInPlace(op, [&] {
@@ -159,13 +95,16 @@ static LogicalResult foldCopies(MatmulStageOp op, PatternRewriter &rewriter) {
   return success();
 }
 
+GatherOp moe::getOwnGather(Value rows, Value counts) {
+  auto gather = rows.getDefiningOp<GatherOp>();
+  auto route = gather ? gather.getSources().getDefiningOp<RouteOp>() : nullptr;
+  return route && route.getCounts() == counts ? gather : nullptr;
+}
+
 static LogicalResult foldGather(MatmulStageOp op, PatternRewriter &rewriter) {
-  auto gather = op.getLhs().getDefiningOp<GatherOp>();
-  if (!gather || op.getSources())
+  GatherOp gather = getOwnGather(op.getLhs(), op.getCounts());
+  if (!gather || op.getSources() || op.getSecondLhs())
     return rewriter.notifyMatchFailure(op, "the rows are not gathered");
-  auto route = gather.getSources().getDefiningOp<RouteOp>();
-  if (!route || route.getCounts() != op.getCounts())
-    return rewriter.notifyMatchFailure(op, "a live row may have no source");
 
   StageOperands operands(op);
   operands.lhs = gather.getX();
@@ -188,8 +127,44 @@ static LogicalResult foldGather(MatmulStageOp op, PatternRewriter &rewriter) {
     return inlineBody(rewriter, *op.getBody(), arguments);
   };
   rewriter.replaceOp(
-      op, operands.build(rewriter, op.getLoc(), op.getType(0), epilogue));
+      op, operands.build(rewriter, op.getLoc(), op.getResultTypes(), epilogue));
   return success();
+}
+
+/// The stage that `tensor` is the only use of, if it is a product and no more.
+static MatmulStageOp getBareProduct(Value tensor) {
+  auto op = tensor.getDefiningOp<MatmulStageOp>();
+  if (!op || !op->hasOneUse() || !op.hasPlainResult() || op.getSources() ||
+      op.getZeroDeadRows() || op.getWeights().size() != 1 ||
+      !op.getIns().empty())
+    return nullptr;
+  Value element = op.getBody()->back().getOperand(0);
+  if (auto rounding = element.getDefiningOp<arith::TruncFOp>())
+    element = rounding.getIn();
+  return isa<BlockArgument>(element) ? op : nullptr;
+}
+
+/// One sum spares the first product a trip through memory.
+static LogicalResult addProducts(linalg::GenericOp op,
+                                 PatternRewriter &rewriter) {
+  if (!isSumOfTwo(op) || !isStageFloat(op.getResult(0)))
+    return rewriter.notifyMatchFailure(op, "not a sum");
+  MatmulStageOp a = getBareProduct(op.getOperand(0));
+  MatmulStageOp b = getBareProduct(op.getOperand(1));
+  if (!a || !b || a.getCounts() != b.getCounts() ||
+      a.getLayout() != b.getLayout() ||
+      a.getWeightsType() != b.getWeightsType() ||
+      a.getLhs().getType() != b.getLhs().getType())
+    return rewriter.notifyMatchFailure(op, "not of two like products");
+  StageOperands operands(a);
+  operands.secondLhs = b.getLhs();
+  operands.weights.push_back(b.getWeights().front());
+  replaceByStage(op, operands, rewriter);
+  return success();
+}
+
+void moe::populateProductSumPatterns(RewritePatternSet &patterns) {
+  patterns.add(addProducts);
 }
 
 void moe::populateProductPatterns(RewritePatternSet &patterns) {

@@ -122,3 +122,8 @@ TypedAttr moe::getSplatValue(Value tensor) {
     return value;
   return nullptr;
 }
+
+bool moe::isZeros(Value tensor) {
+  auto splat = dyn_cast_or_null<FloatAttr>(getSplatValue(tensor));
+  return splat && splat.getValue().isZero();
+}

@@ -1,8 +1,8 @@
 // Makes stages compute in f32, and decides which roundings must stay.
 
+#include "Matchers.h"
 #include "moe/Transforms/Passes.h"
-
-#include "mlir/Transforms/RegionUtils.h"
+#include "moe/Transforms/Selections.h"
 
 namespace moe {
 #define GEN_PASS_DEF_WIDENARITHMETICPASS
@@ -11,37 +11,6 @@ namespace moe {
 
 using namespace mlir;
 using namespace moe;
-
-static bool isNarrow(Type type) { return isa<BFloat16Type, Float16Type>(type); }
-
-/// Finds the ops that a selection depends on, back to the previous experts.
-static SetVector<Operation *> findRouterOps(Operation *root) {
-  SetVector<Operation *> router;
-  // Whatever gives integers may select, as a user's own argmax does.
-  root->walk([&](Operation *op) {
-    if (isa<TopKOp, linalg::GenericOp>(op) &&
-        llvm::any_of(op->getResults(), [](Value result) {
-          return getElementTypeOrSelf(result).isInteger();
-        }))
-      router.insert(op);
-  });
-  auto visit = [&](Value value) {
-    if (auto stage = value.getDefiningOp<RowStageOp>())
-      value = stage.getBody()->back().getOperand(
-          cast<OpResult>(value).getResultNumber());
-    Operation *producer = value.getDefiningOp();
-    auto matmul = dyn_cast_or_null<MatmulStageOp>(producer);
-    if (producer && !(matmul && matmul.getCounts()))
-      router.insert(producer);
-  };
-  for (size_t i = 0; i < router.size(); ++i) {
-    Operation *op = router[i];
-    llvm::for_each(op->getOperands(), visit);
-    visitUsedValuesDefinedAbove(op->getRegions(),
-                                [&](OpOperand *use) { visit(use->get()); });
-  }
-  return router;
-}
 
 /// Turns `op` on narrow floats into `op` on f32 between conversions.
 static void widen(Operation *op) {
@@ -95,7 +64,7 @@ namespace {
 struct WidenArithmeticPass
     : moe::impl::WidenArithmeticPassBase<WidenArithmeticPass> {
   void runOnOperation() override {
-    SetVector<Operation *> router = findRouterOps(getOperation());
+    SetVector<Operation *> router = findSelectingOps(getOperation());
     getOperation().walk([&](Operation *op) {
       if (!isa<linalg::GenericOp, MatmulStageOp>(op))
         return;
@@ -105,6 +74,10 @@ struct WidenArithmeticPass
         dropRoundings(op->getRegion(0));
       else if (auto matmul = dyn_cast<MatmulStageOp>(op))
         matmul.setBatchInvariant(true);
+    });
+    getOperation().walk([](RoundedOp op) {
+      op.replaceAllUsesWith(op.getInput());
+      op.erase();
     });
   }
 };

@@ -85,7 +85,7 @@ func.func @other_depth(%x: tensor<?x6xf32>, %w: tensor<7x5xf32>) {
 // -----
 
 func.func @other_width(%x: tensor<?x5xf32>, %w: tensor<7x5xf32>) {
-  // expected-error @below {{output features, but 'weights' has 7 and 'result' has 8}}
+  // expected-error @below {{expects a result of 7 columns, twice as many, or 1 f32 row sums}}
   %0 = moe.matmul_stage %x : tensor<?x5xf32>
       weights(%w : tensor<7x5xf32>) {
   ^bb0(%sum: f32):

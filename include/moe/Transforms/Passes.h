@@ -33,6 +33,9 @@ inline mlir::Operation *getNextStage(mlir::Operation *op) {
   return op;
 }
 
+/// Adds the passes that leave a layer as primitives and generics.
+void buildNormalizePipeline(mlir::OpPassManager &pm);
+
 /// Adds `--moe-fuse`: everything from a user's layer to stages.
 void buildFusePipeline(mlir::OpPassManager &pm);
 

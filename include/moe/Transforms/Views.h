@@ -30,6 +30,9 @@ std::optional<StridedView> resolveView(mlir::Value tensor);
 /// for any other tensor.
 mlir::TypedAttr getSplatValue(mlir::Value tensor);
 
+/// Whether that value is a float zero.
+bool isZeros(mlir::Value tensor);
+
 } // namespace moe
 
 #endif // MOE_TRANSFORMS_VIEWS_H

@@ -2,6 +2,10 @@
 
 #include "moe/Codegen/Passes.h"
 #include "moe/Dialect/MoEOps.h"
+#include "moe/Transforms/Operands.h"
+#include "moe/Transforms/Selections.h"
+
+#include "mlir/Dialect/Linalg/IR/Linalg.h"
 
 namespace moe {
 #define GEN_PASS_DEF_ALLOWAPPROXIMATIONSPASS
@@ -11,21 +15,36 @@ namespace moe {
 using namespace mlir;
 using namespace moe;
 
-static void allowApproximations(MatmulStageOp op) {
-  if (op.getBatchInvariant() ||
-      getElementTypeOrSelf(op.getType(0)).getIntOrFloatBitWidth() != 16)
-    return;
-  op.getBody()->walk([](Operation *inner) {
-    if (auto exponential = dyn_cast<math::ExpOp>(inner))
-      exponential.setFastmath(arith::FastMathFlags::afn);
-    else if (auto division = dyn_cast<arith::DivFOp>(inner))
-      division.setFastmath(arith::FastMathFlags::afn);
+/// Marks what reaches the results only through a rounding to 16 bits.
+static void allowApproximations(Region &body) {
+  SetVector<Value> exact;
+  body.walk([&](Operation *op) {
+    if (op->hasTrait<OpTrait::IsTerminator>())
+      exact.insert_range(op->getOperands());
+  });
+  for (size_t i = 0; i < exact.size(); ++i)
+    if (Operation *op = exact[i].getDefiningOp();
+        op && body.isAncestor(op->getParentRegion()) &&
+        !isa<BFloat16Type, Float16Type>(exact[i].getType()))
+      exact.insert_range(getInputs(op));
+  body.walk([&](Operation *op) {
+    if (isa<math::ExpOp, arith::DivFOp>(op) &&
+        !exact.contains(op->getResult(0)))
+      op->setAttr(cast<arith::ArithFastMathInterface>(op).getFastMathAttrName(),
+                  arith::FastMathFlagsAttr::get(op->getContext(),
+                                                arith::FastMathFlags::afn));
   });
 }
 
 namespace {
 struct AllowApproximationsPass
     : moe::impl::AllowApproximationsPassBase<AllowApproximationsPass> {
-  void runOnOperation() override { getOperation().walk(allowApproximations); }
+  void runOnOperation() override {
+    SetVector<Operation *> selecting = findSelectingOps(getOperation());
+    getOperation().walk([&](Operation *op) {
+      if (isa<linalg::GenericOp, MatmulStageOp>(op) && !selecting.contains(op))
+        allowApproximations(op->getRegion(0));
+    });
+  }
 };
 } // namespace
