@@ -53,7 +53,7 @@ public:
 
   /// Whether the members read each other only element for element.
   bool isPossible();
-  void apply(PatternRewriter &rewriter);
+  void apply();
 
 private:
   struct Read {
@@ -124,8 +124,9 @@ bool Fusion::isPossible() {
   });
 }
 
-void Fusion::apply(PatternRewriter &rewriter) {
+void Fusion::apply() {
   SmallVector<Operation *> members = getMembersInOrder();
+  IRRewriter rewriter(members.back());
   StageOperands operands(stages.front());
   operands.weights.clear();
   operands.ins.clear();
@@ -171,7 +172,6 @@ void Fusion::apply(PatternRewriter &rewriter) {
       yielded.append(elements[result]);
     return yielded;
   };
-  rewriter.setInsertionPoint(members.back());
   MatmulStageOp fused = operands.build(rewriter, stages.front().getLoc(),
                                        ValueRange(kept).getTypes(), epilogue);
   rewriter.replaceAllUsesWith(kept, fused.getResults());
@@ -197,21 +197,16 @@ static bool feedsRowStage(MatmulStageOp stage) {
   });
 }
 
-static LogicalResult fuseFirstPossible(MutableArrayRef<Fusion> choices,
-                                       PatternRewriter &rewriter) {
+static bool fuseFirstPossible(MutableArrayRef<Fusion> choices) {
   auto *chosen = llvm::find_if(choices, std::mem_fn(&Fusion::isPossible));
-  if (chosen == choices.end())
-    return failure();
-  chosen->apply(rewriter);
-  return success();
+  if (chosen != choices.end())
+    chosen->apply();
+  return chosen != choices.end();
 }
 
 /// Prefers two stages that can share a kernel, and then the last to run, so
 /// that the other inputs are ready when it does.
-static LogicalResult fuseReader(linalg::GenericOp op,
-                                PatternRewriter &rewriter) {
-  if (!canBeEpilogue(op) || op->use_empty())
-    return rewriter.notifyMatchFailure(op, "not elementwise on a matrix");
+static bool fuseReader(linalg::GenericOp op) {
   SmallVector<MatmulStageOp> stages;
   for (Value input : op.getInputs())
     if (auto stage = input.getDefiningOp<MatmulStageOp>();
@@ -226,15 +221,14 @@ static LogicalResult fuseReader(linalg::GenericOp op,
         choices.push_back({op, {a, b}});
   for (MatmulStageOp stage : llvm::reverse(stages))
     choices.push_back({op, stage});
-  return fuseFirstPossible(choices, rewriter);
+  return fuseFirstPossible(choices);
 }
 
 /// An op that computes one of an epilogue's inputs, or that reads one too, is
 /// done while those elements are in registers.
-static LogicalResult fuseNeighbour(linalg::GenericOp op,
-                                   PatternRewriter &rewriter) {
-  if (!canBeEpilogue(op) || !hasPlainBody(op) || op->use_empty())
-    return rewriter.notifyMatchFailure(op, "not arithmetic on a matrix");
+static bool fuseNeighbour(linalg::GenericOp op) {
+  if (!hasPlainBody(op))
+    return false;
   SmallVector<Value> shared{op.getResult(0)};
   for (OpOperand *input : op.getDpsInputOperands())
     if (op.getMatchingIndexingMap(input).isIdentity())
@@ -251,13 +245,22 @@ static LogicalResult fuseNeighbour(linalg::GenericOp op,
                     showsDeadRows(op.getResult(0), stage.getCounts())))
       choices.push_back({op, stage});
   }
-  return fuseFirstPossible(choices, rewriter);
+  return fuseFirstPossible(choices);
 }
 
-void moe::populateEpiloguePatterns(RewritePatternSet &patterns) {
-  patterns.add(fuseReader);
+/// Goes in the order of the program, so that an op finds all its inputs fused.
+static bool sweep(Operation *root, bool withNeighbours) {
+  SmallVector<linalg::GenericOp> ops;
+  root->walk([&](linalg::GenericOp op) { ops.push_back(op); });
+  bool changed = false;
+  for (linalg::GenericOp op : ops)
+    if (canBeEpilogue(op) && !op->use_empty())
+      changed |= fuseReader(op) || (withNeighbours && fuseNeighbour(op));
+  return changed;
 }
 
-void moe::populateNeighbourPatterns(RewritePatternSet &patterns) {
-  patterns.add(fuseNeighbour);
+void moe::fuseEpilogues(Operation *root) {
+  sweep(root, /*withNeighbours=*/false);
+  while (sweep(root, /*withNeighbours=*/true))
+    ;
 }

@@ -4,11 +4,9 @@
 #include "Expansions.h"
 #include "Matchers.h"
 #include "MatmulStages.h"
-#include "moe/Transforms/Extent.h"
 #include "moe/Transforms/Rewrite.h"
 
 #include "mlir/Dialect/Linalg/Transforms/Transforms.h"
-#include "mlir/Transforms/CSE.h"
 
 namespace moe {
 #define GEN_PASS_DEF_FORMMATMULSTAGESPASS
@@ -118,11 +116,6 @@ static void mergeElementwise(RewritePatternSet &patterns) {
   linalg::populateElementwiseOpsFusionPatterns(patterns, isWorthMerging);
 }
 
-static void fuseNeighbours(RewritePatternSet &patterns) {
-  populateEpiloguePatterns(patterns);
-  populateNeighbourPatterns(patterns);
-}
-
 static void expandTheRest(RewritePatternSet &patterns) {
   patterns.add(expandToGenerics<GatherOp>);
   patterns.add(expandToGenerics<JoinOp>);
@@ -133,15 +126,13 @@ static void expandTheRest(RewritePatternSet &patterns) {
 namespace {
 struct FormMatmulStagesPass
     : moe::impl::FormMatmulStagesPassBase<FormMatmulStagesPass> {
-  LogicalResult apply(function_ref<void(RewritePatternSet &)> populate) {
-    RewritePatternSet patterns(&getContext());
-    populate(patterns);
-    populateResolveDimPatterns(patterns);
-    if (failed(rewriteFully(getOperation(), std::move(patterns))))
-      return failure();
-    IRRewriter rewriter(&getContext());
-    DominanceInfo dominance;
-    eliminateCommonSubExpressions(rewriter, dominance, getOperation());
+  LogicalResult apply(ArrayRef<void (*)(RewritePatternSet &)> steps) {
+    for (auto *populate : steps) {
+      RewritePatternSet patterns(&getContext());
+      populate(patterns);
+      if (failed(simplify(getOperation(), std::move(patterns))))
+        return failure();
+    }
     return success();
   }
 
@@ -152,12 +143,12 @@ struct FormMatmulStagesPass
     });
     getOperation().walk(maskDeadRows);
     getOperation().walk(guardLookups);
-    for (auto *populate :
-         {makeStages, populateProductSumPatterns, mergeElementwise,
-          populateEpiloguePatterns, fuseNeighbours, populateStageResultPatterns,
-          expandTheRest})
-      if (failed(apply(populate)))
-        return signalPassFailure();
+    if (failed(
+            apply({makeStages, populateProductSumPatterns, mergeElementwise})))
+      return signalPassFailure();
+    fuseEpilogues(getOperation());
+    if (failed(apply({populateStageResultPatterns, expandTheRest})))
+      signalPassFailure();
   }
 };
 } // namespace

@@ -72,12 +72,8 @@ void populateDirectSlicePatterns(mlir::RewritePatternSet &patterns);
 /// weights.
 void populateColumnSlicePatterns(mlir::RewritePatternSet &patterns);
 
-/// Adds a pattern that makes an elementwise op the epilogue of its products.
-void populateEpiloguePatterns(mlir::RewritePatternSet &patterns);
-
-/// Adds a pattern that moves an elementwise op into an epilogue with which it
-/// shares a tensor.
-void populateNeighbourPatterns(mlir::RewritePatternSet &patterns);
+/// Moves each elementwise op that it can into the epilogue of a product.
+void fuseEpilogues(mlir::Operation *root);
 
 /// Adds patterns that fold joins, sums of rows and the zeroing of dead rows
 /// into stages. No epilogue may grow after them.

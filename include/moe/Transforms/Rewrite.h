@@ -3,6 +3,10 @@
 #ifndef MOE_TRANSFORMS_REWRITE_H
 #define MOE_TRANSFORMS_REWRITE_H
 
+#include "moe/Transforms/Extent.h"
+
+#include "mlir/IR/Dominance.h"
+#include "mlir/Transforms/CSE.h"
 #include "mlir/Transforms/GreedyPatternRewriteDriver.h"
 
 namespace moe {
@@ -19,6 +23,23 @@ inline mlir::LogicalResult rewriteFully(mlir::Operation *op,
   return mlir::emitError(op->getLoc(),
                          "a chain of ops is too long to rewrite in ")
          << maxSweeps << " sweeps";
+}
+
+/// Applies `patterns`, resolves sizes, merges what is computed twice and
+/// deletes what is unused.
+inline mlir::LogicalResult simplify(mlir::Operation *op,
+                                    mlir::RewritePatternSet patterns) {
+  populateResolveDimPatterns(patterns);
+  if (failed(rewriteFully(op, std::move(patterns))))
+    return mlir::failure();
+  mlir::IRRewriter rewriter(op->getContext());
+  mlir::DominanceInfo dominance;
+  mlir::eliminateCommonSubExpressions(rewriter, dominance, op);
+  return mlir::success();
+}
+
+inline mlir::LogicalResult simplify(mlir::Operation *op) {
+  return simplify(op, mlir::RewritePatternSet(op->getContext()));
 }
 
 } // namespace moe

@@ -169,8 +169,7 @@ static LogicalResult prepare(func::FuncOp function) {
   }
   RewritePatternSet patterns(function.getContext());
   populateDirectSlicePatterns(patterns);
-  return success(succeeded(rewriteFully(function, std::move(patterns))) &&
-                 succeeded(simplify(function)));
+  return simplify(function, std::move(patterns));
 }
 
 namespace {

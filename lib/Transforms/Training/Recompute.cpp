@@ -4,6 +4,7 @@
 #include "Step.h"
 #include "moe/Dialect/Names.h"
 #include "moe/Transforms/Extent.h"
+#include "moe/Transforms/Rewrite.h"
 
 #include "llvm/ADT/StringMap.h"
 

@@ -10,23 +10,10 @@
 #include "moe/Transforms/Operands.h"
 #include "moe/Transforms/Rewrite.h"
 
-#include "mlir/Transforms/CSE.h"
-
 #include <numeric>
 
 using namespace mlir;
 using namespace moe;
-
-LogicalResult moe::simplify(func::FuncOp function) {
-  RewritePatternSet patterns(function.getContext());
-  populateResolveDimPatterns(patterns);
-  if (failed(rewriteFully(function, std::move(patterns))))
-    return failure();
-  IRRewriter rewriter(function.getContext());
-  DominanceInfo dominance;
-  eliminateCommonSubExpressions(rewriter, dominance, function);
-  return success();
-}
 
 namespace {
 /// A tensor at the edge of a function.

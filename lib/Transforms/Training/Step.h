@@ -44,9 +44,6 @@ llvm::SmallVector<mlir::Value> chooseSaved(const OpSet &early,
 /// Replaces the step's function by those that users call.
 mlir::LogicalResult split(const Step &step, Policy policy);
 
-/// Resolves sizes, merges what is computed twice and deletes what is unused.
-mlir::LogicalResult simplify(mlir::func::FuncOp function);
-
 } // namespace moe
 
 #endif // MOE_LIB_TRANSFORMS_TRAINING_STEP_H
