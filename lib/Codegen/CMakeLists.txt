@@ -4,12 +4,14 @@ moe_add_library(MoECodegen
   Generate.cpp
   Host.cpp
   InPlace.cpp
+  KeepBest.cpp
   Kernel.cpp
   KernelBuilder.cpp
   MachineCode.cpp
   Manifest.cpp
   Pipeline.cpp
   RowStage.cpp
+  Sinkhorn.cpp
   Target.cpp
   Team.cpp
   TopK.cpp

@@ -1,6 +1,7 @@
 // Replaces each public function by the entry points of a compiled module.
 
 #include "Backends.h"
+#include "Balancing.h"
 #include "Manifest.h"
 #include "moe/Codegen/MachineCode.h"
 #include "moe/Codegen/Passes.h"
@@ -63,7 +64,9 @@ static void defineEntryPoints(ModuleOp output, func::FuncOp function,
   for (Operation &op : function.front())
     TypeSwitch<Operation *>(&op)
         .Case<MatmulStageOp, OuterProductOp, RowStageOp, RouteOp>(
-            [&](auto stage) { backend.run(host, stage); });
+            [&](auto stage) { backend.run(host, stage); })
+        .Case([&](KeepBestOp stage) { runKeepBest(host, backend, stage); })
+        .Case([&](SinkhornOp stage) { runSinkhorn(host, backend, stage); });
   host.kb.finish();
 }
 

@@ -1,6 +1,7 @@
 // Reads a call, and lays out its workspace.
 
 #include "Host.h"
+#include "Balancing.h"
 #include "moe/Transforms/Passes.h"
 
 #include <map>
@@ -26,7 +27,10 @@ Host::Host(ModuleOp module, StringRef name, func::FuncOp source,
   for (Operation &op : source.front()) {
     if (!isStage(&op))
       continue;
-    scratchBytes = max(scratchBytes, backend.getScratchBytes(*this, &op));
+    auto sinkhorn = dyn_cast<SinkhornOp>(op);
+    scratchBytes =
+        max(scratchBytes, sinkhorn ? getSinkhornScratchBytes(*this, sinkhorn)
+                                   : backend.getScratchBytes(*this, &op));
     for (OpResult result : op.getResults()) {
       auto type = cast<RankedTensorType>(result.getType());
       if (int64_t number = getBufferNumber(result);

@@ -13,6 +13,8 @@
 namespace moe {
 
 class Host;
+class Kernel;
+struct Team;
 
 /// What a target supplies: a kernel for each kind of stage.
 class Backend {
@@ -30,6 +32,12 @@ public:
   virtual void run(Host &host, OuterProductOp op) = 0;
   virtual void run(Host &host, RowStageOp op) = 0;
   virtual void run(Host &host, RouteOp op) = 0;
+
+  /// Emits one item of a stage that is written once for all targets.
+  using TeamBody = llvm::function_ref<void(Kernel &, const Team &, Val item)>;
+  /// Runs a kernel in which a team takes each of `items`.
+  virtual void runTeams(Host &host, mlir::Operation *stage,
+                        llvm::StringRef role, Val items, TeamBody body) = 0;
 
   /// Adds the target's fields, once every function has been generated.
   virtual void describe(llvm::json::Object &manifest) = 0;

@@ -5,6 +5,7 @@
 #include "TopK.h"
 #include "moe/Transforms/Lanes.h"
 #include "moe/Transforms/Passes.h"
+#include "moe/Transforms/Reductions.h"
 
 using namespace mlir;
 using namespace moe;
@@ -48,20 +49,24 @@ private:
     if (reductions.empty() || op.getNumResults() != 1 ||
         ShapedType::isDynamic(sizes[reductions.back()]))
       return nullptr;
-    bool readsAlongIt =
-        llvm::any_of(op.getIndexingMapsArray(), [&](AffineMap map) {
-          return map.getNumResults() > 1 &&
-                 map.getResults().back().isFunctionOfDim(reductions.back());
-        });
-    if (!columns.empty() &&
-        (!readsAlongIt || sizes[reductions.back()] < team.threads))
-      return nullptr;
-    Value total = op.getRegionOutputArgs().front();
-    Operation *combiner = op.getBody()->back().getOperand(0).getDefiningOp();
-    bool isPlain = total.hasOneUse() && *total.user_begin() == combiner &&
-                   combiner->hasOneUse() && combiner->getNumOperands() == 2 &&
-                   arith::getNeutralElement(combiner);
-    return isPlain ? combiner : nullptr;
+    return columns.empty() || prefersReductionLanes() ? getCombiner(op, 0)
+                                                      : nullptr;
+  }
+
+  /// Whether the last reduction spreads better than the last column would.
+  bool prefersReductionLanes() {
+    unsigned loop = reductions.back(), column = columns.back();
+    SmallVector<AffineMap> maps = op.getIndexingMapsArray();
+    llvm::erase_if(maps, [&](AffineMap map) {
+      return map.getNumResults() < 2 ||
+             !map.getResults().back().isFunctionOfDim(loop);
+    });
+    if (maps.empty() || sizes[loop] < team.threads)
+      return false;
+    // Lanes along the column would have to gather from such an input.
+    auto isStrided = [&](AffineMap map) { return map.isFunctionOfDim(column); };
+    return sizes[column] <= sizes[loop] || llvm::any_of(maps, isStrided) ||
+           !canVectorize(op, column);
   }
 
   Val getBound(unsigned loop) {
@@ -204,7 +209,14 @@ int64_t moe::estimateRowWork(RowStageOp op) {
          llvm::concat<Type>(inner.getOperandTypes(), inner.getResultTypes()))
       if (auto tensor = dyn_cast<RankedTensorType>(type))
         work += getRowBytes(tensor) / sizeOf(tensor.getElementType());
-  return work;
+  // Such a loop runs over a part of the tokens.
+  constexpr int64_t likelyTrips = 32;
+  bool hasOpenLoop = op.walk([](scf::ForOp loop) {
+                         return loop.getStaticTripCount()
+                                    ? WalkResult::advance()
+                                    : WalkResult::interrupt();
+                       }).wasInterrupted();
+  return hasOpenLoop ? work * likelyTrips : work;
 }
 
 static void bindResults(Kernel &kernel, RowStageOp op) {

@@ -17,6 +17,8 @@ struct Team {
   virtual Val reduceFirst(int count, Val value, Combiner combine) const {
     return value;
   }
+  /// Gives each thread the sum of their scalars.
+  virtual Val sum(Val value) const { return value; }
   /// Gives each thread the greatest of their scalars, or NaN if one is.
   virtual Val maximum(Val value) const { return value; }
   /// Makes what each thread has stored visible to the others.

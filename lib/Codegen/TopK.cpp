@@ -1,6 +1,7 @@
 // Finds a row's best keys in k rounds, each of which takes the team's maximum.
 
 #include "TopK.h"
+#include "Ranks.h"
 
 #include <numeric>
 
@@ -32,7 +33,7 @@ public:
       : kb(kernel.kb), team(team), keys(kernel.getTensor(op.getKeys())),
         ids(kernel.getTensor(op.getIds())), size(keys.shape[1]),
         k(ids.shape[1]), run(llvm::divideCeilSigned(size, team.threads)),
-        row(row), never(kb.constant(kb.getF32FloatAttr(-INFINITY))) {}
+        row(row), never(getLeastKey(kb)) {}
 
   void emit() {
     if (team.threads > 1 && k <= team.threads && run <= mostHeldKeys)
@@ -44,11 +45,6 @@ public:
 private:
   Val load(Val first, int lanes) {
     return kb.splat(keys.load({row, first}, 0b10, lanes), lanes);
-  }
-  Val withoutNaN(Val key) { return select(key > never, key, never); }
-  /// Adding 0 makes -0 equal to 0.
-  Val makeSortable(Val key) {
-    return flipNegative(kb.bitcast(key + 0, kb.getI32Type()));
   }
 
   /// The keys are cut into a run for each thread, and padded with -inf.
@@ -110,8 +106,7 @@ private:
     return column;
   }
 
-  /// A key's *rank* is an i64 with its sortable bits above its column's
-  /// complement. A round finds the best rank below the last, so none is marked.
+  /// A round finds the best rank below the last, so none is marked.
   void rescanKeys() {
     constexpr int64_t unranked = INT64_MIN;
     Chunks chunks(team, size, /*vectorize=*/true);
@@ -119,9 +114,7 @@ private:
       Val best = team.maximum(chunks.reduce(
           kb, kb.i64(unranked), [](Val a, Val b) { return max(a, b); },
           [&](Val first, int lanes, const Vals &partial) {
-            Val key = makeSortable(withoutNaN(load(first, lanes)));
-            Val columns = kb.sequence(kb.i32(first), lanes);
-            Val rank = (kb.i64(key) << 32) | kb.i64(INT32_MAX - columns);
+            Val rank = getRanks(load(first, lanes), first);
             return Vals{
                 max(partial[0], select(rank < last[0], rank, unranked))};
           }));

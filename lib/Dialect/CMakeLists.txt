@@ -1,5 +1,6 @@
 moe_add_library(MoEDialect
   Canonicalize.cpp
+  GateOp.cpp
   GradientOps.cpp
   LayerOps.cpp
   MoEDialect.cpp

@@ -5,102 +5,33 @@
 using namespace mlir;
 using namespace moe;
 
-LogicalResult GateOp::inferReturnTypes(MLIRContext *context,
-                                       std::optional<Location> loc,
-                                       Adaptor adaptor,
-                                       SmallVectorImpl<Type> &types) {
-  RankedTensorType logits = expectRank(loc, "logits", adaptor.getLogits(), 2);
-  if (!logits)
+LogicalResult MaskOp::verify() {
+  return expectSame(*this, "tokens", {"x", getX(), 0}, {"mask", getMask(), 0});
+}
+
+LogicalResult RandomOp::inferReturnTypes(MLIRContext *context,
+                                         std::optional<Location> loc,
+                                         Adaptor adaptor,
+                                         SmallVectorImpl<Type> &types) {
+  RankedTensorType like = expectRank(loc, "like", adaptor.getLike(), 2);
+  if (!like)
     return failure();
-  int64_t experts = logits.getDimSize(1);
-  if (experts < 1 || experts > MoEDialect::maxExperts)
-    return emitOptionalError(loc, "expects a static number of experts from 1 ",
-                             "to ", MoEDialect::maxExperts,
-                             ", but 'logits' is ", logits);
-  if (failed(expectRange(loc, "top_k", adaptor.getTopKAttr(), experts)))
-    return failure();
-  RankedTensorType ids = getIndicesType(
-      context, {logits.getDimSize(0), int64_t(adaptor.getTopK())});
-  types.assign({ids, ids.clone(Float32Type::get(context))});
+  types.assign({like.clone(Float32Type::get(context))});
   return success();
 }
 
-static LogicalResult verifyGroups(GateOp op) {
-  if (op.getGroups().has_value() != op.getKeep().has_value())
-    return op.emitOpError("expects 'groups' and 'keep' together");
-  if (!op.getGroups()) {
-    if (op.getGroupScore() != GroupScore::Max)
-      return op.emitOpError("has 'group_score' but no 'groups'");
+LogicalResult RandomOp::verify() {
+  if (getFrom().has_value() != getTo().has_value())
+    return emitOpError("expects 'from' and 'to' together");
+  if (!getFrom())
     return success();
-  }
-  int64_t experts = op.getNumExperts(), groups = *op.getGroups();
-  if (groups < 1 || experts % groups != 0)
-    return op.emitOpError("cannot cut ")
-           << experts << " experts into " << groups << " equal groups";
-  if (failed(expectRange(op.getLoc(), "keep", op.getKeepAttr(), groups)))
-    return failure();
-  uint64_t size = experts / groups, candidates = *op.getKeep() * size;
-  if (candidates < op.getTopK())
-    return op.emitOpError("chooses ")
-           << op.getTopK() << " experts, but the kept groups hold "
-           << candidates;
-  if (op.getGroupScore() == GroupScore::Top2 && size < 2)
-    return op.emitOpError("rates a group by its best two experts, but each of "
-                          "the ")
-           << groups << " groups has one";
+  if (getGumbel())
+    return emitOpError("has 'from' and 'to', but Gumbel noise has no bounds");
+  APFloat width = *getTo() - *getFrom();
+  if (!width.isFinite() || width.isNegative())
+    return emitOpError("expects a finite range, but it is from ")
+           << getFromAttr() << " to " << getToAttr();
   return success();
-}
-
-static LogicalResult verifyWeighting(GateOp op) {
-  Renormalize kind = op.getRenormalize();
-  if (op.getEpsilon() && kind != Renormalize::Sum &&
-      kind != Renormalize::ClampedSum)
-    return op.emitOpError("has 'epsilon', but renormalizes by '")
-           << stringifyEnum(kind) << "' and not by a sum";
-  if (op.getP().has_value() != (kind == Renormalize::PNorm))
-    return op.emitOpError("expects 'p' and 'renormalize p_norm' together");
-  if (std::optional<APFloat> epsilon = op.getEpsilon();
-      epsilon && (!epsilon->isFinite() || epsilon->convertToFloat() < 0))
-    return op.emitOpError("expects a finite 'epsilon' of at least 0, but got ")
-           << op.getEpsilonAttr();
-  if (std::optional<APFloat> p = op.getP();
-      p && (!p->isFinite() || p->convertToFloat() <= 0))
-    return op.emitOpError("expects a finite, positive 'p', but got ")
-           << op.getPAttr();
-  if (op.getScale() && !op.getScale()->isFinite())
-    return op.emitOpError("expects a finite 'scale', but got ")
-           << op.getScaleAttr();
-  return success();
-}
-
-LogicalResult GateOp::verify() {
-  NamedSize experts{"logits", getLogits(), 1};
-  for (auto [name, value] : {std::pair("selection_bias", getSelectionBias()),
-                             std::pair("expert_scale", getExpertScale())})
-    if (value &&
-        failed(expectSame(*this, "experts", experts, {name, value, 0})))
-      return failure();
-  if (Value given = getGivenIds()) {
-    if (getSelectionBias() || getGroups())
-      return emitOpError("has 'given_ids', so 'selection_bias' and 'groups' "
-                         "would have no effect");
-    if (failed(expectSame(*this, "tokens", {"logits", getLogits(), 0},
-                          {"given_ids", given, 0})) ||
-        failed(expectSame(*this, "choices", {"top_k", getIds(), 1},
-                          {"given_ids", given, 1})))
-      return failure();
-  }
-  if (getCapacity() && (failed(expectRange(getLoc(), "capacity",
-                                           getCapacityAttr(), INT32_MAX)) ||
-                        failed(countRoutes(getLoc(), getIds().getType()))))
-    return failure();
-  return success(succeeded(verifyGroups(*this)) &&
-                 succeeded(verifyWeighting(*this)));
-}
-
-void GateOp::getAsmResultNames(OpAsmSetValueNameFn setName) {
-  setName(getIds(), "ids");
-  setName(getWeights(), "weights");
 }
 
 LogicalResult DispatchOp::inferReturnTypes(MLIRContext *context,

@@ -28,6 +28,39 @@ static ParseResult parseCountsType(OpAsmParser &parser, Type weights,
 
 static void printCountsType(OpAsmPrinter &, Operation *, Type, Type) {}
 
+static ParseResult parseExtras(OpAsmParser &parser, ArrayAttr &extras) {
+  SmallVector<int32_t> kinds;
+  auto parseKind = [&]() -> ParseResult {
+    SMLoc loc = parser.getCurrentLocation();
+    StringRef name;
+    if (parser.parseKeyword(&name))
+      return failure();
+    std::optional<Extra> kind = symbolizeExtra(name);
+    if (!kind) {
+      InFlightDiagnostic error =
+          parser.emitError(loc, "a gate cannot return '");
+      error << name << "', but only ";
+      llvm::interleaveComma(
+          llvm::seq_inclusive(0u, getMaxEnumValForExtra()), error,
+          [&](unsigned known) { error << stringifyEnum(Extra(known)); });
+      return error;
+    }
+    kinds.push_back(int32_t(*kind));
+    return success();
+  };
+  if (parser.parseCommaSeparatedList(AsmParser::Delimiter::Paren, parseKind))
+    return failure();
+  extras = parser.getBuilder().getI32ArrayAttr(kinds);
+  return success();
+}
+
+static void printExtras(OpAsmPrinter &printer, GateOp op, ArrayAttr) {
+  printer << '(';
+  llvm::interleaveComma(op.getExtraKinds(), printer,
+                        [&](Extra kind) { printer << stringifyEnum(kind); });
+  printer << ')';
+}
+
 #define GET_OP_CLASSES
 #include "moe/Dialect/MoEOps.cpp.inc"
 

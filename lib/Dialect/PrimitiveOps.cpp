@@ -22,6 +22,41 @@ LogicalResult TopKOp::inferReturnTypes(MLIRContext *context,
   return success();
 }
 
+LogicalResult SinkhornOp::inferReturnTypes(MLIRContext *context,
+                                           std::optional<Location> loc,
+                                           Adaptor adaptor,
+                                           SmallVectorImpl<Type> &types) {
+  RankedTensorType logits = expectLogits(loc, adaptor.getLogits());
+  if (!logits)
+    return failure();
+  types.assign({logits.clone(logits.getDimSize(1), Float32Type::get(context)),
+                getIndicesType(context, {})});
+  return success();
+}
+
+LogicalResult SinkhornOp::verify() {
+  if (!getTolerance().isFinite() || getTolerance().isNegative())
+    return emitOpError("expects a finite 'tolerance' of at least 0, but got ")
+           << getToleranceAttr();
+  return expectRange(getLoc(), "max_passes", getMaxPassesAttr(), passLimit);
+}
+
+void SinkhornOp::getAsmResultNames(OpAsmSetValueNameFn setName) {
+  setName(getShifts(), "shifts");
+  setName(getPasses(), "passes");
+}
+
+LogicalResult KeepBestOp::inferReturnTypes(MLIRContext *context,
+                                           std::optional<Location> loc,
+                                           Adaptor adaptor,
+                                           SmallVectorImpl<Type> &types) {
+  RankedTensorType keys = expectRank(loc, "keys", adaptor.getKeys(), 1);
+  if (!keys)
+    return failure();
+  types.assign({getIndicesType(context, keys.getShape())});
+  return success();
+}
+
 LogicalResult RouteOp::inferReturnTypes(MLIRContext *context,
                                         std::optional<Location> loc,
                                         Adaptor adaptor,

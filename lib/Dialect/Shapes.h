@@ -32,6 +32,19 @@ inline mlir::LogicalResult expectRange(std::optional<mlir::Location> loc,
   return mlir::success();
 }
 
+/// As `expectRank`, for a matrix with a column for each expert.
+inline mlir::RankedTensorType expectLogits(std::optional<mlir::Location> loc,
+                                           mlir::Value logits) {
+  mlir::RankedTensorType type = expectRank(loc, "logits", logits, 2);
+  if (!type ||
+      (type.getDimSize(1) >= 1 && type.getDimSize(1) <= MoEDialect::maxExperts))
+    return type;
+  (void)mlir::emitOptionalError(
+      loc, "expects a static number of experts from 1 to ",
+      MoEDialect::maxExperts, ", but 'logits' is ", type);
+  return nullptr;
+}
+
 /// One size of a named operand.
 struct NamedSize {
   NamedSize(llvm::StringRef name, mlir::Value value, unsigned axis)

@@ -175,12 +175,18 @@ GateOp LayerEmitter::emitGate(Value x) {
   auto number = [&](std::optional<double> value) {
     return value ? getF32FloatAttr(*value) : FloatAttr();
   };
-  return GateOp::create(
-      *this, getUnknownLoc(), logits, bias, /*given_ids=*/Value(),
-      /*expert_scale=*/Value(), router.topK, router.score, count(router.groups),
-      count(router.keep), router.groupScore, router.renormalize,
-      number(router.epsilon), number(router.p), number(router.scale),
-      /*capacity=*/IntegerAttr());
+  auto gate = GateOp::create(*this, getUnknownLoc(), logits, router.topK);
+  if (bias)
+    gate.getSelectionBiasMutable().assign(bias);
+  gate.setScore(router.score);
+  gate.setGroupsAttr(count(router.groups));
+  gate.setKeepAttr(count(router.keep));
+  gate.setGroupScore(router.groupScore);
+  gate.setRenormalize(router.renormalize);
+  gate.setEpsilonAttr(number(router.epsilon));
+  gate.setPAttr(number(router.p));
+  gate.setScaleAttr(number(router.scale));
+  return gate;
 }
 
 Sum LayerEmitter::emitExpert(StringRef prefix, Value rows, const Expert &expert,

@@ -2,7 +2,8 @@
 //
 // Two right programs can choose different experts at a near-tie, and then their
 // outputs have nothing in common. So the reference takes the target's ids, and
-// the ids are judged on their own, by the reference's keys.
+// the ids are judged on their own, by the reference's keys. The same goes for
+// the routes that an expert keeps, and for the pass at which Sinkhorn stops.
 
 #include "Compare.h"
 #include "Run.h"
@@ -15,9 +16,24 @@
 using namespace mlir;
 using namespace moe;
 
+namespace {
+/// An op whose last result is a decision, taken by comparing floats.
+struct Selection {
+  Operation *op;
+  Value getDecision() const { return op->getResults().back(); }
+  Value getKeys() const {
+    return isa<SinkhornOp>(op) ? op->getResult(0) : op->getOperand(0);
+  }
+};
+} // namespace
+
 /// Those inside a loop or a branch have no one value, and are not replayed.
-static SmallVector<TopKOp> getSelections(func::FuncOp function) {
-  return llvm::to_vector(function.getOps<TopKOp>());
+static SmallVector<Selection> getSelections(func::FuncOp function) {
+  SmallVector<Selection> selections;
+  for (Operation &op : function.front())
+    if (isa<KeepBestOp, SinkhornOp, TopKOp>(op))
+      selections.push_back({&op});
+  return selections;
 }
 
 static Operation *getReturn(func::FuncOp function) {
@@ -37,10 +53,13 @@ moe::buildProbe(ModuleOp module, StringRef function, bool withKeys) {
   if (!program)
     return program.takeError();
   SmallVector<Value> results;
-  for (TopKOp selection : getSelections(program->function)) {
+  for (Selection selection : getSelections(program->function)) {
+    // One more pass changes the shifts too, and soon shows in some ids.
+    if (withKeys && isa<SinkhornOp>(selection.op))
+      continue;
     if (withKeys)
       results.push_back(selection.getKeys());
-    results.push_back(selection);
+    results.push_back(selection.getDecision());
   }
   if (results.empty())
     return OwningOpRef<ModuleOp>();
@@ -48,15 +67,29 @@ moe::buildProbe(ModuleOp module, StringRef function, bool withKeys) {
   return std::move(program->module);
 }
 
-/// Appends an argument that stands in for each selection's ids, and results
-/// with its own ids and its keys.
-static void replaySelections(func::FuncOp function) {
+/// The results that `replaySelections` adds for each selection.
+enum Evidence : unsigned { OwnDecision, OwnKeys, Context, EvidenceCount };
+
+/// Has the function follow the target's `decisions`, which become arguments.
+/// The context of a drop is its counts, and Sinkhorn's the replayed shifts.
+static void replaySelections(func::FuncOp function,
+                             ArrayRef<DLTensor> decisions) {
   SmallVector<Value> extras;
-  for (TopKOp selection : getSelections(function)) {
-    Value replayed =
-        function.front().addArgument(selection.getType(), selection.getLoc());
-    selection.replaceAllUsesWith(replayed);
-    extras.append({selection, selection.getKeys()});
+  for (auto [selection, given] :
+       llvm::zip_equal(getSelections(function), decisions)) {
+    Value decision = selection.getDecision(), context = decision;
+    decision.replaceAllUsesWith(
+        function.front().addArgument(decision.getType(), decision.getLoc()));
+    if (auto keep = dyn_cast<KeepBestOp>(selection.op))
+      context = keep.getCounts();
+    if (auto own = dyn_cast<SinkhornOp>(selection.op)) {
+      auto replayed = cast<SinkhornOp>(OpBuilder(own).clone(*own));
+      replayed.setMaxPasses(getIds(given).front());
+      replayed.setTolerance(APFloat(0.0f));
+      context = replayed.getShifts();
+      own.getShifts().replaceAllUsesWith(context);
+    }
+    extras.append({decision, selection.getKeys(), context});
   }
   function.removeArgAttrsAttr();
   setResults(function, llvm::to_vector(llvm::concat<Value>(
@@ -80,7 +113,7 @@ static SmallVector<Comparison> planResults(func::FuncOp function) {
 
 static SmallVector<Comparison> planSelections(func::FuncOp function) {
   SmallVector<Comparison> plan;
-  for (TopKOp selection : getSelections(function))
+  for (Selection selection : getSelections(function))
     plan.push_back({"selection " + std::to_string(plan.size()),
                     getTolerance(selection.getKeys())});
   return plan;
@@ -106,15 +139,45 @@ moe::compareRuns(ModuleOp module, StringRef function, ArrayRef<DLTensor> actual,
   return verdicts;
 }
 
-/// The program trusts a selection's ids, so these are judged before it runs.
-static std::optional<Verdict> findStrayId(TopKOp selection,
-                                          const DLTensor &ids) {
-  int64_t width = selection.getKeys().getType().getDimSize(1);
-  for (int32_t id : getIds(ids))
-    if (id < -1 || id >= width)
-      return Verdict{false,
-                     llvm::formatv("id {0} is outside [-1, {1})", id, width)};
+/// The program trusts a decision, so its range is judged before it runs.
+static std::optional<Verdict> findStray(Selection selection,
+                                        const DLTensor &decision) {
+  StringRef what = "mark";
+  int64_t least = 0, bound = 2;
+  if (auto topK = dyn_cast<TopKOp>(selection.op))
+    std::tie(what, least, bound) =
+        std::tuple("id", -1, topK.getKeys().getType().getDimSize(1));
+  if (auto sinkhorn = dyn_cast<SinkhornOp>(selection.op))
+    std::tie(what, least, bound) =
+        std::tuple("pass", 1, sinkhorn.getMaxPasses() + 1);
+  for (int32_t value : getIds(decision))
+    if (value < least || value >= bound)
+      return Verdict{false, llvm::formatv("{0} {1} is outside [{2}, {3})", what,
+                                          value, least, bound)};
   return std::nullopt;
+}
+
+/// Takes a target's decision, the reference's `Evidence` and a tolerance.
+using Judge =
+    std::function<Verdict(const DLTensor &, ArrayRef<DLTensor>, double)>;
+
+static Judge getJudge(Selection selection) {
+  if (auto sinkhorn = dyn_cast<SinkhornOp>(selection.op))
+    return
+        [stop = sinkhorn.getTolerance().convertToFloat()](
+            const DLTensor &passes, ArrayRef<DLTensor> own, double tolerance) {
+          return comparePasses({getIds(passes).front(), own[Context]},
+                               {getIds(own[OwnDecision]).front(), own[OwnKeys]},
+                               stop, tolerance);
+        };
+  if (isa<KeepBestOp>(selection.op))
+    return [](const DLTensor &kept, ArrayRef<DLTensor> own, double tolerance) {
+      return compareKept(kept, own[OwnDecision], own[OwnKeys], own[Context],
+                         tolerance);
+    };
+  return [](const DLTensor &ids, ArrayRef<DLTensor> own, double tolerance) {
+    return compareSelection(ids, own[OwnDecision], own[OwnKeys], tolerance);
+  };
 }
 
 llvm::Expected<Verdict> moe::checkAgainstReference(
@@ -124,9 +187,10 @@ llvm::Expected<Verdict> moe::checkAgainstReference(
   if (!program)
     return program.takeError();
   func::FuncOp entry = program->function;
-  SmallVector<TopKOp> ops = getSelections(entry);
-  auto idTypes =
-      llvm::map_to_vector(ops, [](TopKOp op) -> Type { return op.getType(); });
+  SmallVector<Selection> ops = getSelections(entry);
+  auto idTypes = llvm::map_to_vector(ops, [](Selection selection) {
+    return selection.getDecision().getType();
+  });
   if (llvm::Error error = llvm::joinErrors(
           expectTypes("argument", arguments, entry.getArgumentTypes()),
           llvm::joinErrors(
@@ -138,12 +202,14 @@ llvm::Expected<Verdict> moe::checkAgainstReference(
   SmallVector<Comparison> selectionPlan = planSelections(entry);
   Verdict verdict{true, ""};
   for (auto [op, ids, plan] : llvm::zip_equal(ops, selections, selectionPlan))
-    if (std::optional<Verdict> stray = findStrayId(op, ids))
+    if (std::optional<Verdict> stray = findStray(op, ids))
       addLine(verdict, plan, *stray);
   if (!verdict.passed)
     return verdict;
 
-  replaySelections(entry);
+  // Running consumes the ops.
+  SmallVector<Judge> judges = llvm::map_to_vector(ops, getJudge);
+  replaySelections(entry, selections);
   SmallVector<DLTensor> inputs(arguments);
   llvm::append_range(inputs, selections);
   llvm::Expected<std::vector<HostTensor>> outputs =
@@ -153,11 +219,13 @@ llvm::Expected<Verdict> moe::checkAgainstReference(
 
   ArrayRef<HostTensor> extras = ArrayRef(*outputs).drop_front(results.size());
   for (auto [i, ids, plan] : llvm::enumerate(selections, selectionPlan)) {
-    DLTensor own = extras[2 * i].view(), keys = extras[2 * i + 1].view();
+    SmallVector<DLTensor> own = llvm::map_to_vector(
+        extras.slice(i * EvidenceCount, EvidenceCount),
+        [](const HostTensor &tensor) { return tensor.view(); });
     addLine(verdict, plan,
-            getShape(ids) == getShape(own)
-                ? compareSelection(ids, own, keys, plan.tolerance)
-                : compareResult(ids, own, 0));
+            getShape(ids) == getShape(own[OwnDecision])
+                ? judges[i](ids, own, plan.tolerance)
+                : compareResult(ids, own[OwnDecision], 0));
   }
   for (auto [i, result, plan] : llvm::enumerate(results, resultPlan))
     addLine(verdict, plan,

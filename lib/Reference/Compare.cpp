@@ -57,7 +57,8 @@ double moe::getTolerance(Value value) {
   for (size_t i = 0; i < earlier.size(); ++i) {
     tolerance = std::max(tolerance, getOwnTolerance(earlier[i]));
     // Selections are replayed, so no error comes through them.
-    if (Operation *op = earlier[i].getDefiningOp(); op && !isa<TopKOp>(op))
+    if (Operation *op = earlier[i].getDefiningOp();
+        op && !isa<KeepBestOp, TopKOp>(op))
       op->walk([&](Operation *nested) {
         earlier.insert_range(nested->getOperands());
       });
@@ -212,4 +213,67 @@ Verdict moe::compareSelection(const DLTensor &actual, const DLTensor &expected,
     return {true, "equal"};
   return {true, llvm::formatv("{0} of {1} ids differ, all at near-ties",
                               nearTies, want.size())};
+}
+
+Verdict moe::compareKept(const DLTensor &actual, const DLTensor &expected,
+                         const DLTensor &keys, const DLTensor &counts,
+                         double tolerance) {
+  ArrayRef<int32_t> got = getIds(actual), want = getIds(expected);
+  SmallVector<int64_t> sizes = llvm::to_vector_of<int64_t>(getIds(counts));
+  sizes.push_back(int64_t(want.size()) - llvm::sum_of(sizes)); // Dead rows.
+  int64_t start = 0, nearTies = 0;
+  for (auto [expert, size] : llvm::enumerate(sizes)) {
+    auto rows = llvm::seq(start, start + size);
+    start += size;
+    SmallVector<int64_t> gained, lost;
+    for (int64_t row : rows)
+      if (got[row] != want[row])
+        (got[row] ? gained : lost).push_back(row);
+    if (gained.size() != lost.size())
+      return {false,
+              llvm::formatv("group {0} keeps {1} other rows in place of {2}",
+                            expert, gained.size(), lost.size())};
+    if (gained.empty())
+      continue;
+    auto isWorse = [&](int64_t a, int64_t b) {
+      return !(readFloat(keys, a) >= readFloat(keys, b));
+    };
+    int64_t worst = *llvm::min_element(gained, isWorse);
+    int64_t best = *llvm::max_element(lost, isWorse);
+    // A log-score near 0 has the absolute error of its logits.
+    double limit = tolerance * std::max(getScale(keys, rows), 1.0);
+    double gap = getDistance(readFloat(keys, worst), readFloat(keys, best));
+    if (gap > limit)
+      return {false, llvm::formatv("keeps row {0} in place of {1}; their keys "
+                                   "are {2:e1} apart (limit {3:e1})",
+                                   worst, best, gap, limit)};
+    nearTies += int64_t(gained.size());
+  }
+  if (nearTies == 0)
+    return {true, "equal"};
+  return {true,
+          llvm::formatv("keeps {0} other rows, all at near-ties", nearTies)};
+}
+
+Verdict moe::comparePasses(const SinkhornState &actual,
+                           const SinkhornState &expected, double stop,
+                           double tolerance) {
+  if (actual.passes == expected.passes)
+    return {true, "equal"};
+  int64_t experts = countElements(expected.shifts);
+  double change = 0, mean = 0;
+  for (int64_t expert : llvm::seq(experts)) {
+    double v = std::exp(readFloat(expected.shifts, expert));
+    change += std::abs(std::exp(readFloat(actual.shifts, expert)) - v);
+    mean += v;
+  }
+  change /= double(experts);
+  mean /= double(experts);
+  // The pass after a near-tie may change v somewhat more than the one before.
+  double limit =
+      (2 * stop + tolerance * mean) * std::abs(actual.passes - expected.passes);
+  return {change <= limit,
+          llvm::formatv("stops after {0} passes, expected {1}; v differs by "
+                        "{2:e1} (limit {3:e1})",
+                        actual.passes, expected.passes, change, limit)};
 }

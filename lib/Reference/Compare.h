@@ -22,6 +22,23 @@ Verdict compareResult(const DLTensor &actual, const DLTensor &expected,
 Verdict compareSelection(const DLTensor &actual, const DLTensor &expected,
                          const DLTensor &keys, double tolerance);
 
+/// Compares the marks [R] of `moe.keep_best`. They may differ among those
+/// `keys` of one group that are within the tolerance.
+Verdict compareKept(const DLTensor &actual, const DLTensor &expected,
+                    const DLTensor &keys, const DLTensor &counts,
+                    double tolerance);
+
+/// The reference's `moe.sinkhorn` after some passes.
+struct SinkhornState {
+  int32_t passes;
+  DLTensor shifts;
+};
+
+/// A target may stop at another pass if those between change v by about `stop`.
+Verdict comparePasses(const SinkhornState &actual,
+                      const SinkhornState &expected, double stop,
+                      double tolerance);
+
 /// The elements of an i32 tensor.
 llvm::ArrayRef<int32_t> getIds(const DLTensor &tensor);
 

@@ -102,6 +102,7 @@ static LogicalResult inlineAndDecompose(Program &program) {
   for (func::FuncOp other : program.module->getOps<func::FuncOp>())
     other.setPrivate();
   program.function.setPublic();
+  program.function->removeAttr(MoEDialect::followsAttrName);
   PassManager pm(program.module->getContext());
   pm.addPass(createSymbolDCEPass());
   pm.addPass(createInlinerPass());

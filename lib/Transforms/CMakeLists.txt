@@ -4,6 +4,9 @@ moe_add_library(MoETransforms
   DeadRows.cpp
   Decompose.cpp
   DecomposeGate.cpp
+  DecomposeGateDrops.cpp
+  DecomposeGateLosses.cpp
+  DecomposeRandom.cpp
   Epilogues.cpp
   Expansions.cpp
   Extent.cpp
@@ -19,6 +22,7 @@ moe_add_library(MoETransforms
   PlanMemory.cpp
   Products.cpp
   RecordSizes.cpp
+  Reductions.cpp
   RowOps.cpp
   Selections.cpp
   StageResults.cpp

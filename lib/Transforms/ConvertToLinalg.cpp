@@ -8,6 +8,7 @@
 #include "mlir/Dialect/ControlFlow/IR/ControlFlowOps.h"
 #include "llvm/ADT/TypeSwitch.h"
 
+#include <cfloat>
 #include <cmath>
 
 namespace moe {
@@ -227,6 +228,100 @@ static Value forEachGroup(GenericBuilder &b, Value rows, Value counts,
   return b.loop(getHeight(b, counts), {initial, b.index(0)}, runExpert)[0];
 }
 
+/// Counts, for each row, the rows of its group that beat it.
+static Values lower(GenericBuilder &b, KeepBestOp op) {
+  auto readKey = [&](Value row) -> Value {
+    return arith::MaxNumFOp::create(b, b.at(op.getKeys(), row),
+                                    b.f32(-INFINITY));
+  };
+  auto countBetter = [&](const Group &group, Value row) {
+    Value key = readKey(row);
+    return b.loop(group.count, b.i32(0), [&](Value i, ValueRange count) {
+      Value otherRow = b.add(group.start, i), other = readKey(otherRow);
+      Value wins = b.select(b.equal(key, other), b.less(otherRow, row),
+                            b.less(key, other));
+      return Values{b.add(count[0], b.select(wins, b.i32(1), b.i32(0)))};
+    })[0];
+  };
+  auto mark = [&](const Group &group, Value marks) {
+    return b.loop(group.count, marks, [&](Value i, ValueRange marked) {
+      Value row = b.add(group.start, i);
+      Value fits = b.less(countBetter(group, row), b.at(op.getCapacity(), {}));
+      Value flag = b.select(fits, b.i32(1), b.i32(0));
+      return Values{insert(b, flag, marked[0], row)};
+    })[0];
+  };
+  Value zeros = b.filled(b.sizes(op.getKeys()), b.getI32IntegerAttr(0));
+  return {forEachGroup(b, op.getKeys(), op.getCounts(), zeros, mark)};
+}
+
+/// One pass of Sinkhorn's iteration, on v in f64.
+static Value rescaleExperts(GenericBuilder &b, Value logits, Value v) {
+  using Combiner = arith::AtomicRMWKind;
+  Type f64 = b.getF64Type();
+  auto number = [&](double x) { return b.constant(b.getF64FloatAttr(x)); };
+  FloatAttr zero = b.getF64FloatAttr(0);
+  SmallVector<OpFoldResult> sizes = b.sizes(logits);
+  Value keys = b.map(sizes, f64, {logits, {v, {1}}}, [&](ValueRange in) {
+    return b.add(b.convert(in[0], f64), math::LogOp::create(b, in[1]));
+  });
+  Value peaks =
+      b.reduce(sizes[0], Combiner::maximumf, b.getF64FloatAttr(-INFINITY),
+               {keys}, [](ValueRange in) { return in[0]; });
+  // 0 in a row that is left out, where the difference is NaN or always -inf.
+  Value terms = b.map(sizes, f64, {keys, peaks}, [&](ValueRange in) {
+    Value term = math::ExpOp::create(b, b.subtract(in[0], in[1]));
+    return b.select(b.less(number(0), term), term, number(0));
+  });
+  Value sums = b.reduce(sizes[0], Combiner::addf, zero, {terms},
+                        [](ValueRange in) { return in[0]; });
+  auto ifCounted = [&](Value sum, Value term) {
+    return b.select(b.less(number(0), sum), term, number(0));
+  };
+  Value tokens = b.reduce({}, Combiner::addf, zero, {sums}, [&](ValueRange in) {
+    return ifCounted(in[0], number(1));
+  });
+  Value shares = b.reduce(
+      sizes[1], Combiner::addf, zero, {{terms, {1, 0}}, {sums, {1}}, tokens},
+      [&](ValueRange in) {
+        return ifCounted(in[1], b.divide(b.divide(in[0], in[1]), in[2]));
+      });
+  auto experts = double(cast<ShapedType>(v.getType()).getDimSize(0));
+  return b.map(sizes[1], f64, {shares, v}, [&](ValueRange in) -> Value {
+    Value load = b.add(b.divide(in[0], in[1]), number(SinkhornOp::epsilon));
+    return arith::MaxNumFOp::create(b, b.divide(number(1 / experts), load),
+                                    number(DBL_MIN));
+  });
+}
+
+static Values lower(GenericBuilder &b, SinkhornOp op) {
+  OpFoldResult experts = b.size(op.getLogits(), 1);
+  double limit = double(op.getTolerance().convertToFloat()) *
+                 double(op.getShifts().getType().getDimSize(0));
+  Value mostChange = b.constant(b.getF64FloatAttr(limit));
+  // The state is v, the passes made, and whether another is needed.
+  auto makePass = [&](ValueRange state) -> Values {
+    Value next = rescaleExperts(b, op.getLogits(), state[0]);
+    Value change =
+        b.reduce({}, arith::AtomicRMWKind::addf, b.getF64FloatAttr(0),
+                 {next, state[0]}, [&](ValueRange in) -> Value {
+                   return math::AbsFOp::create(b, b.subtract(in[0], in[1]));
+                 });
+    return {next, b.add(state[1], b.i32(1)),
+            b.less(mostChange, b.at(change, {}))};
+  };
+  Values start{b.filled(experts, b.getF64FloatAttr(1)), b.i32(0),
+               b.constant(b.getBoolAttr(true))};
+  Values last = b.loop(
+      b.index(int64_t(op.getMaxPasses())), start, [&](Value, ValueRange state) {
+        return b.whenAll(state[2], [&] { return makePass(state); }, state);
+      });
+  Value shifts = b.map(experts, b.getF32Type(), {last[0]}, [&](ValueRange in) {
+    return b.toF32(math::LogOp::create(b, in[0]));
+  });
+  return {shifts, insert(b, last[1], b.filled({}, b.getI32IntegerAttr(0)), {})};
+}
+
 static Values lower(GenericBuilder &b, ExpertMatmulOp op) {
   Value rows = op.getRows();
   OpFoldResult zero = b.getIndexAttr(0), one = b.getIndexAttr(1);
@@ -324,8 +419,8 @@ static LogicalResult convert(Operation *op) {
   GenericBuilder b(op->getLoc(), op);
   return TypeSwitch<Operation *, LogicalResult>(op)
       .Case<CheckIndexOp, CombineOp, DetachOp, ExpertMatmulOp, GatherOp, JoinOp,
-            OuterProductOp, RoundedOp, RouteDotOp, RouteOp, TopKOp,
-            ZeroDeadRowsOp>([&](auto op) {
+            KeepBestOp, OuterProductOp, RoundedOp, RouteDotOp, RouteOp,
+            SinkhornOp, TopKOp, ZeroDeadRowsOp>([&](auto op) {
         op->replaceAllUsesWith(lower(b, op));
         op->erase();
         return success();

@@ -48,8 +48,10 @@ static Value getIdsBeforeDrops(Value ids) {
 }
 
 static bool areIdsInRange(Value ids, int64_t experts) {
-  while (Value undropped = getIdsBeforeDrops(ids))
-    ids = undropped;
+  if (Value undropped = getIdsBeforeDrops(ids))
+    return areIdsInRange(undropped, experts);
+  if (auto slice = ids.getDefiningOp<tensor::ExtractSliceOp>())
+    return areIdsInRange(slice.getSource(), experts);
   if (auto topK = ids.getDefiningOp<TopKOp>())
     return topK.getKeys().getType().getDimSize(1) <= experts;
   Value bound = getCheckedBound(ids);
@@ -87,6 +89,14 @@ static Value emitCheck(GenericBuilder &b, IndexKind kind, Value indices,
 Value moe::emitIdCheck(GenericBuilder &b, Value ids, int64_t experts,
                        GenericBuilder::Sizes sizes) {
   return emitCheck(b, IndexKind::Expert, ids, b.getIndexAttr(experts), sizes);
+}
+
+Value moe::emitMask(GenericBuilder &b, Value rows, Value mask, TypedAttr fill) {
+  return b.map(b.sizes(rows), fill.getType(), {rows, mask}, [&](ValueRange in) {
+    Value isUsed = b.isNonzero(in[1]);
+    Value element = b.convert(in[0], fill.getType());
+    return b.select(isUsed, element, b.constant(fill));
+  });
 }
 
 static Value checkIds(GenericBuilder &b, Value ids, int64_t experts) {
@@ -131,6 +141,13 @@ void moe::decompose(Operation *root) {
   forEach<AllToAllOp>(root, [](GenericBuilder &, AllToAllOp op) {
     if (op.getRanks() == 1)
       replace(op, op->getOperands());
+  });
+  forEach<MaskOp>(root, [](GenericBuilder &b, MaskOp op) {
+    TypedAttr zero = b.getZeroAttr(op.getType().getElementType());
+    replace(op, emitMask(b, op.getX(), op.getMask(), zero));
+  });
+  forEach<RandomOp>(root, [](GenericBuilder &b, RandomOp op) {
+    replace(op, expandRandom(b, op));
   });
   forEach<GateOp>(root, [](GenericBuilder &b, GateOp op) {
     replace(op, expandGate(b, op));

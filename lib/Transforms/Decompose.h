@@ -10,8 +10,18 @@ namespace moe {
 /// Does the work of `--moe-decompose` on everything under `root`.
 void decompose(mlir::Operation *root);
 
-/// Builds a gate's ids and weights, and leaves the op in place.
+/// Builds a gate's results, and leaves the op in place.
 llvm::SmallVector<mlir::Value> expandGate(GenericBuilder &b, GateOp op);
+
+mlir::Value expandRandom(GenericBuilder &b, RandomOp op);
+/// One element of `moe.random`, in (0, 1), for a generic's body.
+mlir::Value emitUniform(GenericBuilder &b, mlir::Value seed, uint32_t stream,
+                        mlir::Value token, mlir::Value column);
+mlir::Value emitGumbel(GenericBuilder &b, mlir::Value uniform);
+
+/// `rows` in the type of `fill`, which is all that a masked token's row holds.
+mlir::Value emitMask(GenericBuilder &b, mlir::Value rows, mlir::Value mask,
+                     mlir::TypedAttr fill);
 
 /// Passes `ids` through `moe.check_index`, into an i32 tensor of `sizes`.
 mlir::Value emitIdCheck(GenericBuilder &b, mlir::Value ids, int64_t experts,

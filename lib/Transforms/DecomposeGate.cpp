@@ -1,68 +1,20 @@
 // The one definition of `moe.gate`, in generics around `moe.top_k`.
 //
 // Scores are carried as logarithms, so that those that underflow keep their
-// ratios. What a select discards is computed from a harmless input, since a NaN
-// there would still reach a gradient.
+// ratios.
 
-#include "Decompose.h"
+#include "DecomposeGate.h"
 
-#include "mlir/Dialect/Math/IR/Math.h"
+#include "mlir/Dialect/Arith/Utils/Utils.h"
 #include "mlir/Dialect/Tensor/IR/Tensor.h"
 
-#include <cmath>
 #include <limits>
 
 using namespace mlir;
 using namespace moe;
-using Combiner = arith::AtomicRMWKind;
 
 static constexpr float infinity = std::numeric_limits<float>::infinity();
 static constexpr float lowest = std::numeric_limits<float>::lowest();
-
-namespace {
-class GateExpander {
-public:
-  GateExpander(GenericBuilder &b, GateOp op);
-  SmallVector<Value> expand();
-
-private:
-  // Elements.
-  Value exp(Value x) { return math::ExpOp::create(b, x); }
-  Value log(Value x) { return math::LogOp::create(b, x); }
-  Value isUnmasked(Value x) { return b.less(b.f32(-infinity), x); }
-  Value isSound(Value peak) { return b.less(peak, b.f32(infinity)); }
-  Value orOne(Value sum) {
-    return b.select(b.less(b.f32(0), sum), sum, b.f32(1));
-  }
-  Value clamp(Value id) { return arith::MaxSIOp::create(b, id, b.i32(0)); }
-  Value difference(Value live, Value x, Value shift);
-  Value logScore(Value live, Value logit, ValueRange statistics);
-  Value divisor(Value sum, Value shift);
-
-  // Tensors.
-  Value maxOf(GenericBuilder::Sizes sizes, Value values, float least);
-  Value sumExponentials(Value values, Value shifts, float power);
-  SmallVector<GenericInput> withStatistics(Value tensor);
-  Value rankingKeys();
-  Value rateGroups(Value keys);
-  Value excludeGroups(Value keys);
-  Value choose();
-  Value chosenLogScores(Value ids);
-  Value weigh(Value ids);
-  SmallVector<Value> dropOverflow(Value ids, Value weights);
-
-  GenericBuilder &b;
-  GateOp op;
-  Type f32;
-  OpFoldResult tokens;
-  SmallVector<OpFoldResult> perExpert, perRoute;
-  float epsilon;
-  /// [T]: the largest logit, which is NaN or +inf for a faulty token.
-  Value peaks;
-  /// [T]: softmax's divisor, or null where nothing depends on it.
-  Value partitions;
-};
-} // namespace
 
 GateExpander::GateExpander(GenericBuilder &b, GateOp op)
     : b(b), op(op), f32(b.getF32Type()), tokens(b.size(op.getLogits(), 0)),
@@ -75,9 +27,24 @@ static bool ranksByLogits(GateOp op) {
   return !op.getSelectionBias() && op.getGroupScore() == GroupScore::Max;
 }
 
+/// T, as an i32.
+Value GateExpander::countTokens() {
+  return b.toI32(getValueOrCreateConstantIndexOp(b, b.getLoc(), tokens));
+}
+
 /// x - shift, or 0 if not `live`.
 Value GateExpander::difference(Value live, Value x, Value shift) {
   return b.select(live, b.subtract(x, shift), b.f32(0));
+}
+
+/// exp(power · (value - shift)), or 0 for a faulty shift.
+Value GateExpander::exponential(Value value, Value shift, float power) {
+  value = b.toF32(value);
+  Value live = b.both(isUnmasked(value), isSound(shift));
+  Value exponent = difference(live, value, shift);
+  if (power != 1)
+    exponent = b.multiply(exponent, b.f32(power));
+  return b.select(live, exp(exponent), b.f32(0));
 }
 
 /// The log-score of a `live` logit, and otherwise something finite. Without
@@ -105,24 +72,19 @@ Value GateExpander::logScore(Value live, Value logit, ValueRange statistics) {
   return b.multiply(b.select(tiny, z, logSoftplus), b.f32(0.5));
 }
 
-/// The maximum along the last dimension, or NaN if there is one.
+/// The maximum along the last dimension, or NaN if there is one. Detached.
 Value GateExpander::maxOf(GenericBuilder::Sizes sizes, Value values,
                           float least) {
-  return b.reduce(sizes, Combiner::maximumf, b.getF32FloatAttr(least), {values},
-                  [&](ValueRange in) { return b.toF32(in[0]); });
+  return detach(b.reduce(sizes, Combiner::maximumf, b.getF32FloatAttr(least),
+                         {values},
+                         [&](ValueRange in) { return b.toF32(in[0]); }));
 }
 
-/// [T]: the sum of exp(power · (value - shift)), or 0 for a faulty shift.
+/// [T]
 Value GateExpander::sumExponentials(Value values, Value shifts, float power) {
-  return b.reduce(tokens, Combiner::addf, b.getF32FloatAttr(0),
-                  {values, shifts}, [&](ValueRange in) {
-                    Value value = b.toF32(in[0]), shift = in[1];
-                    Value live = b.both(isUnmasked(value), isSound(shift));
-                    Value exponent = difference(live, value, shift);
-                    if (power != 1)
-                      exponent = b.multiply(exponent, b.f32(power));
-                    return b.select(live, exp(exponent), b.f32(0));
-                  });
+  return b.reduce(
+      tokens, Combiner::addf, b.getF32FloatAttr(0), {values, shifts},
+      [&](ValueRange in) { return exponential(in[0], in[1], power); });
 }
 
 /// `tensor`, and then the `statistics` that `logScore` takes.
@@ -135,11 +97,20 @@ SmallVector<GenericInput> GateExpander::withStatistics(Value tensor) {
 
 /// [T, E]. A faulty token's keys all tie, so it gets the lowest ids.
 Value GateExpander::rankingKeys() {
-  SmallVector<GenericInput> inputs = withStatistics(op.getLogits());
+  SmallVector<GenericInput> inputs = withStatistics(logits);
+  bool shifts = op.getSinkhorn() && !op.getEvaluation();
+  if (shifts) {
+    auto sinkhorn = SinkhornOp::create(b, ValueRange(detach(logits)));
+    if (op.getMaxPasses())
+      sinkhorn.setMaxPasses(*op.getMaxPasses());
+    inputs.push_back({sinkhorn.getShifts(), {1}});
+  }
   if (op.getSelectionBias())
     inputs.push_back({op.getSelectionBias(), {1}});
   return b.map(perExpert, f32, inputs, [&](ValueRange in) {
     Value key = b.toF32(in[0]), sound = isSound(in[1]);
+    if (shifts)
+      key = b.add(key, in.back());
     if (!ranksByLogits(op)) {
       Value live = b.both(sound, isUnmasked(key));
       key = exp(logScore(live, key, in.drop_front()));
@@ -200,20 +171,49 @@ Value GateExpander::excludeGroups(Value keys) {
   });
 }
 
+/// The largest of logits plus Gumbel noise is a draw from their softmax.
+Value GateExpander::addNoise(Value keys) {
+  Value first;
+  if (op.getSample() == Sample::LaterChoices)
+    first = TopKOp::create(b, keys, 1);
+  SmallVector<GenericInput> inputs{keys, peaks};
+  if (op.getSampleNoise())
+    inputs.push_back(op.getSampleNoise());
+  return b.map(perExpert, f32, inputs, [&](ValueRange in) {
+    Value token = b.position(0), expert = b.toI32(b.position(1));
+    Value noise =
+        op.getSampleNoise()
+            ? b.toF32(in[2])
+            : emitGumbel(b, emitUniform(b, op.getSeed(), GateOp::SampleStream,
+                                        token, expert));
+    Value key = b.select(isSound(in[1]), b.add(in[0], noise), in[0]);
+    if (!first)
+      return key;
+    Value isFirst = b.equal(expert, b.at(first, {token, b.index(0)}));
+    return b.select(isFirst, b.f32(infinity), key);
+  });
+}
+
 /// [T, k]: the ids, before any drop.
 Value GateExpander::choose() {
-  if (Value given = op.getGivenIds())
-    return emitIdCheck(b, given, op.getNumExperts(), perRoute);
+  if (Value given = op.getGivenIds()) {
+    Value ids = emitIdCheck(b, given, op.getNumExperts(), perRoute);
+    return op.getMask()
+               ? emitMask(b, ids, op.getMask(), b.getI32IntegerAttr(-1))
+               : ids;
+  }
   Value keys = rankingKeys();
   if (op.getGroups() != op.getKeep())
     keys = excludeGroups(keys);
+  if (op.getSample() != Sample::None && !op.getEvaluation())
+    keys = addNoise(keys);
   return TopKOp::create(b, keys, op.getTopK());
 }
 
 /// [T, k]: -inf for a route that has no score.
 Value GateExpander::chosenLogScores(Value ids) {
   return b.map(perRoute, f32, withStatistics(ids), [&](ValueRange in) {
-    Value logit = b.toF32(b.at(op.getLogits(), {b.position(0), clamp(in[0])}));
+    Value logit = b.toF32(b.at(logits, {b.position(0), clamp(in[0])}));
     Value live = b.both(b.isPresent(in[0]), isSound(in[1]));
     live = b.both(live, isUnmasked(logit));
     Value score = logScore(live, logit, in.drop_front());
@@ -233,7 +233,7 @@ Value GateExpander::divisor(Value sum, Value shift) {
   return b.select(b.less(sum, floor), floor, sum);
 }
 
-/// [T, k]: the weights, before any drop.
+/// [T, k]
 Value GateExpander::weigh(Value ids) {
   Value logScores = chosenLogScores(ids);
   SmallVector<GenericInput> inputs{ids, peaks, logScores};
@@ -262,39 +262,37 @@ Value GateExpander::weigh(Value ids) {
   });
 }
 
-/// Empties the routes that find their expert's queue full.
-SmallVector<Value> GateExpander::dropOverflow(Value ids, Value weights) {
-  auto queues = RouteOp::create(b, ids, op.getNumExperts(), /*by_choice=*/true);
-  Value starts = b.reduce(perExpert[1], Combiner::addi, b.getI32IntegerAttr(0),
-                          {{queues.getCounts(), {1}}}, [&](ValueRange in) {
-                            Value other = b.toI32(b.position(1));
-                            Value isEarlier =
-                                b.less(other, b.toI32(b.position(0)));
-                            return b.select(isEarlier, in[0], b.i32(0));
-                          });
-  Value keptIds = b.map(
-      perRoute, b.getI32Type(), {ids, queues.getSlots()}, [&](ValueRange in) {
-        Value place = b.subtract(in[1], b.at(starts, clamp(in[0])));
-        Value fits = b.less(place, b.i32(*op.getCapacity()));
-        return b.select(fits, in[0], b.i32(-1));
-      });
-  return {keptIds, b.map(perRoute, f32, {keptIds, weights}, [&](ValueRange in) {
-            return b.select(b.isPresent(in[0]), in[1], b.f32(0));
-          })};
-}
-
 SmallVector<Value> GateExpander::expand() {
-  peaks = maxOf(tokens, op.getLogits(), lowest);
+  logits = op.getLogits();
+  if (op.getMask())
+    logits = emitMask(b, logits, op.getMask(), b.getF32FloatAttr(-infinity));
+  peaks = maxOf(tokens, logits, lowest);
   bool partitionCancels = op.getRenormalize() != Renormalize::None &&
-                          epsilon == 0 && ranksByLogits(op);
+                          epsilon == 0 && ranksByLogits(op) &&
+                          op.getDrop() != Drop::Probability;
   if (op.getScore() == Score::Softmax && !partitionCancels)
-    partitions = sumExponentials(op.getLogits(), peaks, 1);
+    partitions = sumExponentials(logits, peaks, 1);
+  // Here it is part of the stage that already reads the logits.
+  if (llvm::any_of(op.getExtras(), [&](Value extra) {
+        return getElementTypeOrSelf(extra) == f32;
+      }))
+    lossPartitions =
+        partitions ? partitions : sumExponentials(logits, peaks, 1);
 
-  Value ids = choose();
+  Value chosen = choose(), ids = chosen;
+  if (op.getAfterDrop())
+    ids = dropOverflow(chosen);
   Value weights = weigh(ids);
-  if (op.getCapacity())
-    return dropOverflow(ids, weights);
-  return {ids, weights};
+  if (op.hasCapacity() && !op.getAfterDrop()) {
+    ids = dropOverflow(chosen);
+    weights = b.map(perRoute, f32, {ids, weights}, [&](ValueRange in) {
+      return b.select(b.isPresent(in[0]), in[1], b.f32(0));
+    });
+  }
+  SmallVector<Value> results{ids, weights};
+  for (Extra kind : op.getExtraKinds())
+    results.push_back(expandExtra(kind, chosen));
+  return results;
 }
 
 SmallVector<Value> moe::expandGate(GenericBuilder &b, GateOp op) {

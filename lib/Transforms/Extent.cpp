@@ -65,7 +65,7 @@ static Step traceTensor(OpResult result) {
   };
   return TypeSwitch<Operation *, Step>(result.getOwner())
       .Case<GateOp, TopKOp, ExpertMatmulOp, DetachOp, JoinOp, ZeroDeadRowsOp,
-            tensor::CastOp>(
+            KeepBestOp, MaskOp, tensor::CastOp>(
           [](Operation *op) { return Step{op->getOperand(0)}; })
       .Case([&](DispatchOp op) {
         return result == op.getRows() ? routes(op.getIds()) : Step{op.getIds()};
@@ -74,6 +74,7 @@ static Step traceTensor(OpResult result) {
         return result == op.getSources() ? routes(op.getIds())
                                          : Step{op.getIds()};
       })
+      .Case([](RandomOp op) { return Step{op.getLike()}; })
       .Case([](GatherOp op) { return Step{op.getSources()}; })
       .Case<CombineOp, RouteDotOp>([](auto op) { return Step{op.getSlots()}; })
       .Case([](AllToAllOp op) {

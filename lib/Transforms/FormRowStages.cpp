@@ -4,6 +4,7 @@
 #include "moe/Transforms/Extent.h"
 #include "moe/Transforms/Lanes.h"
 #include "moe/Transforms/Passes.h"
+#include "moe/Transforms/Reductions.h"
 #include "moe/Transforms/Rewrite.h"
 #include "moe/Transforms/Views.h"
 
@@ -146,6 +147,10 @@ struct FormRowStagesPass : moe::impl::FormRowStagesPassBase<FormRowStagesPass> {
   }
 
   LogicalResult run(func::FuncOp function) {
+    if (failed(tidy(function)) || failed(prepareRowOps(function)))
+      return failure();
+    function.walk(splitTokenReduction);
+    // Again, for the scalars and views that splitting has left.
     if (failed(tidy(function)) || failed(prepareRowOps(function)) ||
         failed(tidy(function)))
       return failure();

@@ -119,6 +119,11 @@ Value GenericBuilder::less(Value lhs, Value rhs) {
   return arith::CmpIOp::create(*this, arith::CmpIPredicate::slt, lhs, rhs);
 }
 
+Value GenericBuilder::isNonzero(Value integer) {
+  Value zero = constant(getZeroAttr(integer.getType()));
+  return arith::CmpIOp::create(*this, arith::CmpIPredicate::ne, integer, zero);
+}
+
 Value GenericBuilder::both(Value lhs, Value rhs) {
   return arith::AndIOp::create(*this, lhs, rhs);
 }

@@ -69,6 +69,7 @@ public:
   Value select(Value condition, Value ifTrue, Value ifFalse);
   /// Whether an i32 id, slot or source is not the empty one, -1.
   Value isPresent(Value index) { return less(i32(-1), index); }
+  Value isNonzero(Value integer);
   /// As `select`, but evaluates `then` only if the condition holds.
   Value when(Value condition, llvm::function_ref<Value()> then,
              Value otherwise);

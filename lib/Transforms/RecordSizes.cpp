@@ -103,8 +103,10 @@ private:
   void visit(Operation *op) {
     TypeSwitch<Operation *>(op)
         .Case([&](GateOp gate) {
-          sameRows(op, {gate.getLogits(), gate.getGivenIds()});
+          sameRows(op, {gate.getLogits(), gate.getGivenIds(), gate.getMask(),
+                        gate.getSampleNoise(), gate.getDropKeys()});
         })
+        .Case([&](MaskOp mask) { sameRows(op, {mask.getX(), mask.getMask()}); })
         .Case([&](DispatchOp dispatch) {
           sameRows(op,
                    {dispatch.getX(), dispatch.getIds(), dispatch.getWeights()});

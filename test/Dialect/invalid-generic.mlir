@@ -4,7 +4,7 @@
 
 func.func @gate_without_top_k(%z: tensor<?x8xf32>) {
   // expected-error @below {{requires attribute 'top_k'}}
-  %0:2 = "moe.gate"(%z) <{operandSegmentSizes = array<i32: 1, 0, 0, 0>}>
+  %0:2 = "moe.gate"(%z) <{operandSegmentSizes = array<i32: 1, 0, 0, 0, 0, 0, 0, 0>}>
       : (tensor<?x8xf32>) -> (tensor<?x2xi32>, tensor<?x2xf32>)
   return
 }
@@ -31,7 +31,7 @@ func.func @gate_without_operands() {
 
 func.func @gate_with_narrow_top_k(%z: tensor<?x8xf32>) {
   // expected-error @below {{attribute 'top_k' failed to satisfy constraint}}
-  %0:2 = "moe.gate"(%z) <{top_k = 2 : i8, operandSegmentSizes = array<i32: 1, 0, 0, 0>}>
+  %0:2 = "moe.gate"(%z) <{top_k = 2 : i8, operandSegmentSizes = array<i32: 1, 0, 0, 0, 0, 0, 0, 0>}>
       : (tensor<?x8xf32>) -> (tensor<?x2xi32>, tensor<?x2xf32>)
   return
 }
@@ -40,7 +40,7 @@ func.func @gate_with_narrow_top_k(%z: tensor<?x8xf32>) {
 
 func.func @gate_with_unknown_score(%z: tensor<?x8xf32>) {
   // expected-error @below {{Invalid attribute `score`}}
-  %0:2 = "moe.gate"(%z) <{top_k = 2, score = 9 : i32, operandSegmentSizes = array<i32: 1, 0, 0, 0>}>
+  %0:2 = "moe.gate"(%z) <{top_k = 2, score = 9 : i32, operandSegmentSizes = array<i32: 1, 0, 0, 0, 0, 0, 0, 0>}>
       : (tensor<?x8xf32>) -> (tensor<?x2xi32>, tensor<?x2xf32>)
   return
 }
@@ -49,7 +49,7 @@ func.func @gate_with_unknown_score(%z: tensor<?x8xf32>) {
 
 func.func @gate_of_unranked_logits(%z: tensor<*xf32>) {
   // expected-error @below {{operand #0 must be 2-D tensor}}
-  %0:2 = "moe.gate"(%z) <{top_k = 2, operandSegmentSizes = array<i32: 1, 0, 0, 0>}>
+  %0:2 = "moe.gate"(%z) <{top_k = 2, operandSegmentSizes = array<i32: 1, 0, 0, 0, 0, 0, 0, 0>}>
       : (tensor<*xf32>) -> (tensor<?x2xi32>, tensor<?x2xf32>)
   return
 }
@@ -59,7 +59,7 @@ func.func @gate_of_unranked_logits(%z: tensor<*xf32>) {
 func.func @gate_with_no_choices(%z: tensor<?x8xf32>) {
   // expected-error @below {{expects 'top_k' from 1 to 8, but got 0}}
   // expected-error @below {{failed to infer returned types}}
-  %0:2 = "moe.gate"(%z) <{top_k = 0, operandSegmentSizes = array<i32: 1, 0, 0, 0>}>
+  %0:2 = "moe.gate"(%z) <{top_k = 0, operandSegmentSizes = array<i32: 1, 0, 0, 0, 0, 0, 0, 0>}>
       : (tensor<?x8xf32>) -> (tensor<?x2xi32>, tensor<?x2xf32>)
   return
 }
@@ -69,7 +69,7 @@ func.func @gate_with_no_choices(%z: tensor<?x8xf32>) {
 func.func @gate_with_wrong_results(%z: tensor<?x8xf32>) {
   // expected-error @below {{are incompatible with return type(s)}}
   // expected-error @below {{failed to infer returned types}}
-  %0:2 = "moe.gate"(%z) <{top_k = 3, operandSegmentSizes = array<i32: 1, 0, 0, 0>}>
+  %0:2 = "moe.gate"(%z) <{top_k = 3, operandSegmentSizes = array<i32: 1, 0, 0, 0, 0, 0, 0, 0>}>
       : (tensor<?x8xf32>) -> (tensor<?x2xi32>, tensor<?x2xf32>)
   return
 }

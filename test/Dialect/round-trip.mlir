@@ -108,3 +108,22 @@ func.func @stages(%x: tensor<?x5xf32>, %w: tensor<4x5x7xf32>, %counts: tensor<4x
   }
   return %ids : tensor<?x3xi32>
 }
+
+// CHECK-LABEL: func @training_gate(
+// CHECK: moe.mask %arg0 by %arg1 : tensor<?x8xbf16>, tensor<?xi8>
+// CHECK: moe.random %arg2 like %arg0 from 5.000000e-01 to 1.500000e+00 stream 3
+// CHECK: %ids, %weights, %z_loss, %counts, %chosen_ids = moe.gate
+// CHECK-SAME: mask(%arg1 : tensor<?xi8>) sinkhorn max_passes 7 sample later_choices
+// CHECK-SAME: seed(%arg2 : tensor<2xi64>) renormalize sum after_drop capacity_factor 1.250000e+00
+// CHECK-SAME: eval_capacity_factor 2.000000e+00 min_capacity 4 drop random drop_keys({{[^)]+}})
+// CHECK-SAME: evaluation returns(z_loss, counts, chosen_ids) : tensor<?x8xbf16>
+func.func @training_gate(%x: tensor<?x8xbf16>, %used: tensor<?xi8>, %seed: tensor<2xi64>)
+    -> (tensor<f32>, tensor<8xi32>, tensor<?x2xi32>) {
+  %z = moe.mask %x by %used : tensor<?x8xbf16>, tensor<?xi8>
+  %keys = moe.random %seed like %x from 0.5 to 1.5 stream 3 : tensor<2xi64>, tensor<?x8xbf16>
+  %0:5 = moe.gate %z top_k 2 returns(z_loss, counts, chosen_ids) evaluation
+      drop random drop_keys(%keys : tensor<?x8xf32>) min_capacity 4 eval_capacity_factor 2.0
+      capacity_factor 1.25 after_drop renormalize sum seed(%seed : tensor<2xi64>)
+      sample later_choices max_passes 7 sinkhorn mask(%used : tensor<?xi8>) : tensor<?x8xbf16>
+  return %0#2, %0#3, %0#4 : tensor<f32>, tensor<8xi32>, tensor<?x2xi32>
+}

@@ -94,6 +94,47 @@ TEST_F(Check, RejectsOtherChoices) {
   expectRejected(checkRouter({0, 2, 2, 1}, {1, 4}), "id 4 is outside [-1, 4)");
 }
 
+TEST_F(Check, ReplaysADropAtANearTie) {
+  auto checkKept = [&](const Numbers &kept) {
+    HostTensor marks = makeTensor(i32, {5}, kept);
+    return check(R"(
+      func.func @f(%keys: tensor<?xf32>, %counts: tensor<2xi32>) -> tensor<?xi32> {
+        %one = arith.constant dense<1> : tensor<i32>
+        %kept = moe.keep_best %keys groups %counts capacity %one
+            : tensor<?xf32>, tensor<2xi32>
+        return %kept : tensor<?xi32>
+      })",
+                 {makeTensor(f32, {5}, {9, 1.999999, 2, 1.999, 9}),
+                  makeTensor(i32, {2}, {1, 3})},
+                 {marks}, {marks});
+  };
+  EXPECT_EQ(checkKept({1, 0, 1, 0, 0}).summary,
+            "selection 0: equal\nresult0: equal\n");
+  EXPECT_TRUE(checkKept({1, 1, 0, 0, 0}).passed);
+  expectRejected(checkKept({1, 0, 0, 1, 0}),
+                 "keeps row 3 in place of 2; their keys are 1.0e-03 apart");
+  expectRejected(checkKept({1, 0, 1, 0, 1}), "1 other rows in place of 0");
+  expectRejected(checkKept({1, 0, 2, 0, 0}), "mark 2 is outside [0, 2)");
+}
+
+TEST_F(Check, ReplaysSinkhornsLastPass) {
+  std::string text = R"(
+    func.func @f(%z: tensor<?x2xf32>) -> tensor<i32> {
+      %shifts, %passes = moe.sinkhorn %z : tensor<?x2xf32>
+      return %passes : tensor<i32>
+    })";
+  Tensors logits{makeTensor(f32, {3, 2}, {0, 4, 1, 2, 3, 1})};
+  double own = getNumbers(run(parse(text), logits)[0])[0];
+  auto checkPasses = [&](double count) {
+    HostTensor passes = makeTensor(i32, {}, {count});
+    return check(text, logits, {passes}, {passes});
+  };
+  EXPECT_TRUE(checkPasses(own - 1).passed);
+  EXPECT_TRUE(checkPasses(own + 1).passed);
+  expectRejected(checkPasses(2), "stops after 2 passes");
+  expectRejected(checkPasses(0), "pass 0 is outside [1, 101)");
+}
+
 TEST_F(Check, F32AndIntegersAreHeldTightly) {
   HostTensor ids = makeTensor(i32, {1, 2}, {1, 2});
   Verdict verdict = check(router, {makeTensor(f32, {1, 4}, {0, 2, 2, 1})},

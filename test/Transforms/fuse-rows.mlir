@@ -38,12 +38,15 @@ func.func @routing_weight_and_shared_expert_join_the_combine(
   return %y : !x
 }
 
-// CHECK-LABEL: func @a_sum_over_tokens_ends_the_stage(
+// CHECK-LABEL: func @a_sum_over_tokens_runs_in_parts(
 // CHECK:         moe.row_stage -> tensor<?x16xf32>
 // CHECK:           math.exp
-// CHECK:         moe.row_stage -> tensor<16xf32>
+// CHECK:         %[[PARTS:.+]] = moe.row_stage -> tensor<256x16xf32>
 // CHECK:           arith.addf
-func.func @a_sum_over_tokens_ends_the_stage(%x: tensor<?x16xf32>)
+// CHECK:         moe.row_stage -> tensor<1x16xf32>
+// CHECK:           tensor.extract %[[PARTS]]
+// CHECK:           arith.addf
+func.func @a_sum_over_tokens_runs_in_parts(%x: tensor<?x16xf32>)
     -> (tensor<?x16xf32>, tensor<16xf32>) {
   %e = math.exp %x : tensor<?x16xf32>
   %zeros = arith.constant dense<0.0> : tensor<16xf32>

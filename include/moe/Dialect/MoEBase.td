@@ -16,8 +16,9 @@ def MoE_Dialect : Dialect {
   let summary = "Mixture-of-Experts layers on ordinary tensors";
   let description = [{
     A layer is written with `moe.gate`, `moe.dispatch`, `moe.expert_matmul`,
-    `moe.combine` and `moe.all_to_all`. Activations, the router's projection
-    and shared experts are upstream `linalg`, `arith`, `math` and `tensor` ops.
+    `moe.combine` and `moe.all_to_all`, and for training `moe.mask`,
+    `moe.random` and `moe.detach`. Activations, the router's projection and
+    shared experts are upstream `linalg`, `arith`, `math` and `tensor` ops.
     The other ops here are made by passes, and may change between versions.
 
     T is the number of tokens, H the hidden size, E the number of experts and
@@ -77,6 +78,14 @@ def MoE_CallerIds : MoE_RowsOf<AnyTypeOf<[I32, I64], "i32 or i64">>;
 def MoE_Counts : MoE_StaticOf<I32, [1]>;
 def MoE_PerExpert : MoE_StaticOf<MoE_Float, [1]>;
 def MoE_Sources : 1DTensorOf<[I32]>;
+def MoE_Mask : 1DTensorOf<[I1, I8, I32, I64]>;
+
+def MoE_Seed : Type<
+    And<[1DTensorOf<[I64]>.predicate,
+         CPred<"::llvm::cast<::mlir::ShapedType>($_self).getDimSize(0) == 2">]>,
+    "tensor<2xi64> of a seed and an offset", "::mlir::RankedTensorType">;
+def MoE_Count : 0DTensorOf<[I32]>,
+    BuildableType<"::mlir::RankedTensorType::get({}, $_builder.getI32Type())">;
 
 class MoE_Enum<string name, string summary, list<I32EnumAttrCase> cases>
     : I32EnumAttr<name, summary, cases> {
@@ -97,6 +106,24 @@ def MoE_Renormalize : MoE_Enum<"Renormalize", "what divides the chosen scores", 
   I32EnumAttrCase<"Sum", 1, "sum">,
   I32EnumAttrCase<"ClampedSum", 2, "clamped_sum">,
   I32EnumAttrCase<"PNorm", 3, "p_norm">]>;
+
+def MoE_Sample : MoE_Enum<"Sample", "which choices are drawn at random", [
+  I32EnumAttrCase<"None", 0, "none">,
+  I32EnumAttrCase<"AllChoices", 1, "all_choices">,
+  I32EnumAttrCase<"LaterChoices", 2, "later_choices">]>;
+
+def MoE_Drop : MoE_Enum<"Drop", "which routes a full expert keeps", [
+  I32EnumAttrCase<"ChoiceThenPosition", 0, "choice_then_position">,
+  I32EnumAttrCase<"Position", 1, "position">,
+  I32EnumAttrCase<"Probability", 2, "probability">,
+  I32EnumAttrCase<"Random", 3, "random">]>;
+
+def MoE_Extra : MoE_Enum<"Extra", "a further result of a gate", [
+  I32EnumAttrCase<"ChosenIds", 0, "chosen_ids">,
+  I32EnumAttrCase<"Counts", 1, "counts">,
+  I32EnumAttrCase<"FirstChoiceLoss", 2, "first_choice_loss">,
+  I32EnumAttrCase<"AllChoicesLoss", 3, "all_choices_loss">,
+  I32EnumAttrCase<"ZLoss", 4, "z_loss">]>;
 
 def MoE_Layout : MoE_Enum<"Layout", "the order of a weight matrix's axes", [
   I32EnumAttrCase<"OutIn", 0, "out_in">,

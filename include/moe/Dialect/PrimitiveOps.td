@@ -21,6 +21,61 @@ def MoE_TopKOp : MoE_InferredOp<"top_k"> {
   let assemblyFormat = "$keys `k` $k attr-dict `:` type($keys)";
 }
 
+def MoE_SinkhornOp : MoE_InferredOp<"sinkhorn", [MoE_NamesResults]> {
+  let summary = "Finds the shifts of the logits that even out the experts' load";
+  let description = [{
+    From `logits` z [T, E] it gives `shifts` [E], which are log v, and the number
+    of `passes` made. Starting from v = 1, each pass computes
+
+        share[e] = the mean over t of softmax(z[t, :] + log v)[e]
+        v[e] ← (1 / E) / (share[e] / v[e] + 10⁻⁸)
+
+    It stops once the mean change of v is at most `tolerance`, or after
+    `max_passes`. Rows with a NaN, a +inf or only -inf are left out of the mean.
+
+    ```mlir
+    %shifts, %passes = moe.sinkhorn %logits max_passes 20 : tensor<?x8xf32>
+    ```
+  }];
+  let arguments = (ins MoE_Rows:$logits,
+                       DefaultValuedAttr<I64Attr, "100">:$max_passes,
+                       DefaultValuedAttr<F32Attr, "1e-4f">:$tolerance);
+  let results = (outs MoE_StaticOf<F32, [1]>:$shifts, MoE_Count:$passes);
+  let assemblyFormat = [{
+    $logits oilist(`max_passes` $max_passes | `tolerance` $tolerance)
+    attr-dict `:` type($logits)
+  }];
+  let hasVerifier = 1;
+  let extraClassDeclaration = [{
+    /// What bounds v for an expert that no token wants.
+    static constexpr float epsilon = 1e-8f;
+    /// Each pass costs launches, even once the iteration has stopped.
+    static constexpr int64_t passLimit = 10000;
+  }];
+}
+
+def MoE_KeepBestOp : MoE_InferredOp<"keep_best"> {
+  let summary = "Marks the rows with each expert's largest keys";
+  let description = [{
+    From `keys` [R], grouped by `counts` as dispatched rows are, it gives an i32
+    [R] that is 1 for the `capacity` largest keys of each expert, and 0 for the
+    others and for dead rows. The earlier row wins a tie, -0 equals 0, and NaN
+    counts as -inf. A negative count, or a total above R, is an error at run time.
+
+    ```mlir
+    %kept = moe.keep_best %keys groups %counts capacity %most
+        : tensor<?xf32>, tensor<8xi32>
+    ```
+  }];
+  let arguments = (ins 1DTensorOf<[F32]>:$keys, MoE_Counts:$counts,
+                       MoE_Count:$capacity);
+  let results = (outs 1DTensorOf<[I32]>:$kept);
+  let assemblyFormat = [{
+    $keys `groups` $counts `capacity` $capacity attr-dict
+    `:` type($keys) `,` type($counts)
+  }];
+}
+
 def MoE_RouteOp : MoE_InferredOp<"route", [MoE_NamesResults]> {
   let summary = "Sorts routes by expert, stably";
   let description = [{

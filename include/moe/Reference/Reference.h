@@ -48,9 +48,10 @@ runReference(mlir::ModuleOp module, llvm::StringRef function,
              llvm::ArrayRef<DLTensor> arguments);
 
 /// Returns a module whose one public function has the name and arguments of
-/// `function`, and returns the ids of each selection (`moe.top_k`) that it
-/// makes, each after its keys if `withKeys`. The module is null if it makes
-/// none.
+/// `function`, and returns the decision of each selection that it makes: the
+/// ids of `moe.top_k`, the marks of `moe.keep_best` and the passes of
+/// `moe.sinkhorn`. `withKeys` gives only the first two, each after its keys.
+/// The module is null if it makes none.
 llvm::Expected<mlir::OwningOpRef<mlir::ModuleOp>>
 buildProbe(mlir::ModuleOp module, llvm::StringRef function,
            bool withKeys = false);

@@ -20,9 +20,10 @@ namespace moe {
 /// The attribute in which memory planning records a stage's buffers.
 inline constexpr llvm::StringLiteral buffersAttrName = "moe.buffers";
 
-/// Whether fused IR runs `op` as one kernel.
+/// Whether `op` has kernels of its own in fused IR.
 inline bool isStage(mlir::Operation *op) {
-  return llvm::isa<MatmulStageOp, OuterProductOp, RowStageOp, RouteOp>(op);
+  return llvm::isa<KeepBestOp, MatmulStageOp, OuterProductOp, RowStageOp,
+                   RouteOp, SinkhornOp>(op);
 }
 
 /// The stage that runs after `op`, or null.

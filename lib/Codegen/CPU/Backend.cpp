@@ -111,6 +111,18 @@ public:
     task.once([&] { emitRoute(task, op); });
   }
 
+  void runTeams(Host &host, Operation *stage, StringRef role, Val items,
+                TeamBody body) override {
+    Task task(host, stage, role);
+    Team team;
+    team.lanes = isa.lanes;
+    task.forEachItem({}, [&](Val item, const Vals &) {
+      body(task, team, item);
+      return Vals();
+    });
+    task.launch(host.kb.i64(items));
+  }
+
   void describe(llvm::json::Object &manifest) override {
     manifest["target"] = "cpu";
     manifest["features"] = llvm::json::Array(isa.getFeatures());

@@ -53,6 +53,10 @@ public:
           .enqueue(host);
   }
   void run(Host &host, RouteOp op) override { runRoute(host, device, op); }
+  void runTeams(Host &host, Operation *stage, StringRef role, Val items,
+                TeamBody body) override {
+    generateTeams(host, device, stage, role, items, body).enqueue(host);
+  }
 
   void describe(llvm::json::Object &manifest) override {
     manifest["target"] = "cuda";

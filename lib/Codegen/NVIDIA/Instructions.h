@@ -39,7 +39,7 @@ public:
   Val reduce(Val value, Combiner combine) const {
     return reduceFirst(warpSize, value, combine);
   }
-  Val sum(Val value) const;
+  Val sum(Val value) const override;
   /// The `value` of the thread whose number differs in the bits of `mask`.
   Val exchange(Val value, int mask) const;
   /// The sum of `value` over the threads before this one.

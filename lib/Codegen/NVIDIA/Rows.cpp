@@ -1,4 +1,4 @@
-// A row stage on a GPU.
+// The kernels in which a warp takes a row, or another item of work.
 
 #include "Instructions.h"
 #include "OverlapLoads.h"
@@ -10,11 +10,12 @@ using namespace moe::nvidia;
 
 /// The shared memory that every GPU gives a block.
 static constexpr int64_t plainSharedBytes = 48 << 10;
+static constexpr int mostWarps = 4;
 
 /// A warp takes a row. If its threads never meet, several warps share the row,
 /// so that even one token is spread over the GPU.
 Launch nvidia::generateRows(Host &host, DeviceModule &device, RowStageOp op) {
-  constexpr int mostWarps = 4, mostWarpsInRow = 32;
+  constexpr int mostWarpsInRow = 32;
   int64_t temporaryBytes = getTemporaryBytes(op);
   int warps = int(std::clamp<int64_t>(
       plainSharedBytes / std::max<int64_t>(temporaryBytes, 1), 1, mostWarps));
@@ -38,4 +39,15 @@ Launch nvidia::generateRows(Host &host, DeviceModule &device, RowStageOp op) {
   });
   return kernel.finish(
       ceilDiv(host.getRows(op.getResult(0)) * warpsInRow, warps));
+}
+
+Launch nvidia::generateTeams(Host &host, DeviceModule &device, Operation *stage,
+                             StringRef role, Val items,
+                             Backend::TeamBody body) {
+  DeviceKernel kernel(host, device, stage, role, mostWarps * warpSize);
+  KernelBuilder &kb = kernel.kb;
+  Val item = kb.i64(getBlockIndex(kb)) * mostWarps + getWarpIndex(kb);
+  Warp team(kb);
+  kb.when(item < kernel.pass(items), [&] { body(kernel, team, item); });
+  return kernel.finish(ceilDiv(items, mostWarps));
 }

@@ -11,6 +11,8 @@ Launch generateMatmul(Host &host, DeviceModule &device, MatmulStageOp op);
 /// The launch that precedes a stage with `zero_dead_rows`, whatever its kernel.
 Launch generateDeadRows(Host &host, DeviceModule &device, MatmulStageOp op);
 Launch generateRows(Host &host, DeviceModule &device, RowStageOp op);
+Launch generateTeams(Host &host, DeviceModule &device, mlir::Operation *stage,
+                     llvm::StringRef role, Val items, Backend::TeamBody body);
 
 /// Enqueues up to two launches, the first of which may include a row stage.
 void runRoute(Host &host, DeviceModule &device, RouteOp op);
