@@ -169,3 +169,9 @@ def evaluate(logits, k, options):
         "all_choices_loss": experts * mean @ count(chosen) / (k * n),
         "z_loss": (log_sums[used] ** 2).sum() / n,
     }
+
+
+def slope(function, point, direction, step=1e-6):
+    """A central difference, in f64."""
+    ahead, behind = (function(np.float64(point) + sign * step * direction) for sign in (1, -1))
+    return (ahead - behind) / (2 * step)

@@ -1,6 +1,7 @@
 """The gate's options for training: capacity, drops, masks, noise, Sinkhorn and losses."""
 
 import gates
+import ml_dtypes
 import numpy as np
 import oracle
 from conftest import Runner
@@ -38,11 +39,19 @@ def write_gate(inputs, k, options, returns=EVERYTHING):
     return f.finish(**f.gate_with(operands.pop("logits"), k, options | operands, returns))
 
 
-def assert_matches(results, inputs, k, options):
-    expected = gates.evaluate(inputs["logits"], k, options | inputs)
-    for name, actual in results.items():
-        oracle.assert_close(actual, expected[name])
-    return expected
+def assert_gradient(actual, inputs, k, options):
+    """Compares slopes in a few directions. Steps this small change no choice and no drop."""
+
+    def loss(logits):
+        results = gates.evaluate(logits, k, options | inputs)
+        return sum((results[n[5:]] * inputs[n]).sum() for n in inputs if n.startswith("grad."))
+
+    assert not actual[np.isnan(inputs["logits"])].any()
+    tolerance = max(1e-5, 4 * float(ml_dtypes.finfo(actual.dtype).eps))
+    for direction in np.random.default_rng(0).standard_normal((3, *actual.shape)):
+        terms = np.float64(actual) * direction
+        expected = gates.slope(loss, inputs["logits"], direction)
+        assert abs(terms.sum() - expected) <= tolerance * np.linalg.norm(terms)
 
 
 @cases(
@@ -72,10 +81,19 @@ def assert_matches(results, inputs, k, options):
 )  # fmt: skip
 def test_options_match_the_oracle(moe_run, experts, k, dtype, returns, options):
     batches = [random_inputs(tokens, experts, k, options, dtype) for tokens in (0, 5, 301)]
-    module = compile_ir(moe_run, write_gate(batches[0], k, options, returns))
+    module = compile_ir(
+        moe_run, write_gate(batches[0], k, options, returns), "step.so", "--grad=logits"
+    )
     for inputs in batches:
+        tokens, rng = len(inputs["logits"]), np.random.default_rng(0)
+        inputs["grad.weights"] = rng.standard_normal((tokens, k), np.float32)
+        inputs |= {f"grad.{name}": np.float32(tokens) for name in returns if name in LOSSES}
         check = ["--check"] if inputs is batches[-1] and moe_run.target == "cpu" else []
-        expected = assert_matches(moe_run(module, inputs, *check), inputs, k, options)
+        results = moe_run(module, inputs, *check)
+        assert_gradient(results.pop("grad.logits"), inputs, k, options)
+        expected = gates.evaluate(inputs["logits"], k, options | inputs)
+        for name, actual in results.items():
+            oracle.assert_close(actual, expected[name])
     assert 0 < (expected["ids"] >= 0).sum() < expected["counts"].sum()
 
 

@@ -153,8 +153,19 @@ def test_golden_system(moe_run, name):
     system = System(case, tensors)
     ir = system.layer() if case["kind"] == "layer" else system.grouped_linear()
     inputs = {name: tensors[name] for name in system.arguments}
-    results = moe_run(ir, inputs)
     expected, unbound = find_expectations(tensors, system.semantics)
+    wanted = {key for key in expected.keys() - unbound if key.startswith("grad.")}
+    options = []
+    if wanted:
+        fed = {"output": tensors["grad_output"]}
+        for result, weight in [("l_aux", "balance_grad_weight"), ("z_loss", "z_weight")]:
+            if result in expected:
+                fed[result] = np.float32(system.semantics[weight])
+        inputs |= {f"grad.{result}": gradient for result, gradient in fed.items()}
+        arguments = ",".join(key.removeprefix("grad.") for key in sorted(wanted))
+        options = [f"--grad={arguments}", "--grad-of", ",".join(fed)]
+    results = moe_run(ir, inputs, *options)
+    assert wanted <= results.keys()
     for key in results.keys() - unbound:
         assert results[key].shape == expected[key].shape, key
         if results[key].dtype == np.int32:
