@@ -5,7 +5,6 @@
 #include "Check.h"
 
 #include "moe/Checkpoint/Files.h"
-#include "moe/Dialect/MoEOps.h"
 #include "moe/Reference/Reference.h"
 
 using namespace llvm;
@@ -78,9 +77,6 @@ Error moe::checkResults(const Layer &layer, const Bindings &bindings,
                         const ExecutionOptions &options,
                         ArrayRef<Tensor> results, raw_ostream &report) {
   const Step &step = layer.getStep();
-  // The reference takes each function alone.
-  for (mlir::Operation &op : layer.getSource())
-    op.removeAttr(MoEDialect::followsAttrName);
   for (const Step::Function &function : step.functions) {
     Expected<Verdict> verdict =
         judge(layer, function, bindings, options, results);

@@ -6,10 +6,12 @@
 
 #include "moe/Dialect/Names.h"
 
+#include "mlir/Analysis/SliceAnalysis.h"
 #include "mlir/Dialect/Linalg/IR/Linalg.h"
 #include "mlir/Dialect/Tensor/IR/Tensor.h"
 #include "mlir/Dialect/Utils/StaticValueUtils.h"
 #include "llvm/ADT/SetVector.h"
+#include "llvm/ADT/TypeSwitch.h"
 
 #include <cmath>
 
@@ -134,42 +136,71 @@ static double chooseDeviation(BlockArgument argument) {
   return biasDeviation;
 }
 
-/// The number of experts, if `use` takes expert ids.
-static std::optional<int64_t> getExpertCount(OpOperand &use) {
-  Operation *user = use.getOwner();
-  if (auto dispatch = dyn_cast<DispatchOp>(user))
-    return dispatch.getExperts();
-  if (auto route = dyn_cast<RouteOp>(user))
-    return route.getExperts();
-  if (auto gate = dyn_cast<GateOp>(user))
-    return gate.getNumExperts();
-  auto generic = dyn_cast<linalg::GenericOp>(user);
-  if (!generic || !generic.getMatchingBlockArgument(&use).hasOneUse())
-    return std::nullopt;
-  auto check = dyn_cast<CheckIndexOp>(
-      *generic.getMatchingBlockArgument(&use).user_begin());
-  if (!check || check.getKind() != IndexKind::Expert)
+/// One token in this many draws 0, and is masked.
+constexpr int64_t maskBound = 8;
+/// Any seed is valid.
+constexpr int64_t seedBound = 1 << 16;
+
+/// The same as `getBound`, for an element that a body takes.
+static std::optional<int64_t> getElementBound(BlockArgument element) {
+  if (element.use_empty()) // It only gives a size.
+    return INT64_MAX;
+  if (llvm::all_of(element.getUsers(), llvm::IsaPred<arith::CmpIOp>))
+    return maskBound;
+  auto check = dyn_cast<CheckIndexOp>(*element.user_begin());
+  if (!element.hasOneUse() || !check || check.getKind() != IndexKind::Expert)
     return std::nullopt;
   return getConstantIntValue(check.getBound());
 }
 
-/// The number of experts, if `argument` is used only as expert ids.
-static std::optional<int64_t> findExpertCount(Value argument) {
-  int64_t experts = INT64_MAX;
+/// Whether what `op` reads can only end up in floats, and never in an index.
+static bool onlyMakesFloats(tensor::ExtractOp op) {
+  auto generic = op->getParentOfType<linalg::GenericOp>();
+  SetVector<Operation *> later;
+  getForwardSlice(op.getResult(), &later);
+  return generic && llvm::none_of(later, llvm::IsaPred<tensor::ExtractOp>) &&
+         llvm::all_of(generic.getResultTypes(), [](Type type) {
+           return isa<FloatType>(getElementTypeOrSelf(type));
+         });
+}
+
+/// A bound for integers from 0 on that suit `use`, if it takes expert ids, a
+/// mask or a seed.
+static std::optional<int64_t> getBound(OpOperand &use) {
+  return TypeSwitch<Operation *, std::optional<int64_t>>(use.getOwner())
+      .Case<DispatchOp, RouteOp>([](auto op) { return op.getExperts(); })
+      .Case([&](GateOp gate) {
+        if (use.get() == gate.getGivenIds())
+          return gate.getNumExperts();
+        return use.get() == gate.getMask() ? maskBound : seedBound;
+      })
+      .Case([](MaskOp) { return maskBound; })
+      .Case([](RandomOp) { return seedBound; })
+      .Case([&](linalg::GenericOp op) {
+        return getElementBound(op.getMatchingBlockArgument(&use));
+      })
+      .Case([](tensor::ExtractOp op) {
+        return onlyMakesFloats(op) ? std::optional(seedBound) : std::nullopt;
+      })
+      .Default(std::nullopt);
+}
+
+static std::optional<int64_t> findBound(Value argument) {
+  int64_t least = INT64_MAX;
   for (OpOperand &use : argument.getUses()) {
-    if (std::optional<int64_t> count = getExpertCount(use))
-      experts = std::min(experts, *count);
+    if (std::optional<int64_t> bound = getBound(use))
+      least = std::min(least, *bound);
     else if (!isa<tensor::DimOp, func::ReturnOp>(use.getOwner()))
       return std::nullopt;
   }
-  return experts == INT64_MAX ? std::nullopt : std::optional(experts);
+  return least == INT64_MAX ? std::nullopt : std::optional(least);
 }
 
 std::optional<RandomValues>
 moe::chooseRandomValues(BlockArgument argument, DType dtype, uint64_t seed) {
   if (canConvert(dtype, DType::F32))
     return RandomValues::normal(dtype, chooseDeviation(argument), seed);
-  if (std::optional<int64_t> experts = findExpertCount(argument))
-    return RandomValues::below(dtype, *experts, seed);
+  if (std::optional<int64_t> bound = findBound(argument))
+    return RandomValues::below(dtype, *bound, seed);
   return std::nullopt;
 }
