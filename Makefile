@@ -1,17 +1,19 @@
 # The project's commands. Each installs what it lacks and builds into build/.
 #
 #   make demo     compiles a Qwen3-30B-A3B layer, checks it and times it
+#   make train    trains a small MoE; ARGS="--target cuda" takes the GPU
 #   make build    builds the tools into build/bin
 #   make test     runs every test, then the linters
 #   make lint     runs the linters; `make format` fixes the layout they ask for
-#   make bench    times the layer beside its peers; options go in ARGS="..."
+#   make bench    times layers and training steps beside their peers; options go
+#                 in ARGS="...", and ARGS=--training takes the steps alone
 #   make gpu-bundle   packs the tools and tests for a GPU host with no MLIR
 #   make clean    removes build/
 
 SHELL := bash
 .SHELLFLAGS := -euo pipefail -c
 .NOTPARALLEL:
-.PHONY: demo build test lint format bench gpu-bundle clean build-tests configure configure-tests venv
+.PHONY: demo train build test lint format bench gpu-bundle clean build-tests configure configure-tests venv
 
 JOBS ?= $(shell getconf _NPROCESSORS_ONLN)
 HOST_PYTHON ?= 3.12
@@ -30,6 +32,11 @@ TEST_PATH = PATH="$$(cmake/setup.sh test)/bin:$$PATH:$$(echo \
 demo: configure
 	$(BUILD) --target moe-compile moe-run moe-ceilings
 	@examples/demo.sh
+
+train: configure
+	$(BUILD) --target moe-compile train
+	build/bin/moe-compile examples/train.mlir '--grad=weight.*' --function model $(ARGS) -o build/train.so
+	build/bin/train build/train.so
 
 build: configure
 	$(BUILD)

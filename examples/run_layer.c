@@ -4,54 +4,23 @@
 //   cc examples/run_layer.c -Iinclude -Lbuild/lib -lmoe-runtime -o run_layer
 //   LD_LIBRARY_PATH=build/lib ./run_layer layer.so 4
 
-#include "moe-c/Runtime.h"
+#include "support.h"
 
-#include <stdio.h>
-#include <stdlib.h>
 #include <string.h>
 
-enum { MaxTensors = 32, MaxRank = 4, MaxPrinted = 64 };
+enum { MaxTensors = 32, MaxPrinted = 64 };
 
-static void require(int condition, const char *message) {
-  if (!condition) {
-    fprintf(stderr, "run_layer: %s\n", message);
-    exit(1);
-  }
-}
-
-static void check(MoeStatus status) {
-  require(!status, moeStatusGetMessage(status));
-}
-
-static size_t countElements(const DLTensor *tensor) {
-  size_t count = 1;
-  for (int i = 0; i < tensor->ndim; ++i)
-    count *= tensor->shape[i];
-  return count;
-}
-
-static DLTensor describe(const MoeTensorInfo *info, DLDevice device,
-                         int64_t tokens, int64_t *shape) {
-  require(info->ndim <= MaxRank, "a tensor's rank is too high");
-  for (int i = 0; i < info->ndim; ++i)
-    shape[i] = info->shape[i] == MOE_DYNAMIC ? tokens : info->shape[i];
-  require((info->dtype.code == kDLFloat && info->dtype.bits == 32) ||
-              info->dtype.code == kDLBfloat,
-          "every tensor must be f32 or bf16");
-  return (DLTensor){.device = device,
-                    .ndim = info->ndim,
-                    .dtype = info->dtype,
-                    .shape = shape};
-}
-
-static void allocate(DLTensor *tensor) {
-  size_t bytes = countElements(tensor) * tensor->dtype.bits / 8;
-  check(moeDeviceAllocate(tensor->device, bytes, &tensor->data));
+/// The bytes of an element.
+static size_t getWidth(const DLTensor *tensor) {
+  require((tensor->dtype.code == kDLFloat && tensor->dtype.bits == 32) ||
+              tensor->dtype.code == kDLBfloat,
+          "the arguments and the first result must be f32 or bf16");
+  return tensor->dtype.bits / 8;
 }
 
 /// Here and below, a bf16 is the last two bytes of an f32.
 static void fill(const DLTensor *tensor, size_t seed) {
-  size_t count = countElements(tensor), width = tensor->dtype.bits / 8;
+  size_t count = countElements(tensor), width = getWidth(tensor);
   char *host = malloc(count * width);
   require(host || !count, "out of memory");
   for (size_t i = 0; i < count; ++i) {
@@ -63,7 +32,7 @@ static void fill(const DLTensor *tensor, size_t seed) {
 }
 
 static void print(const DLTensor *tensor) {
-  size_t count = countElements(tensor), width = tensor->dtype.bits / 8;
+  size_t count = countElements(tensor), width = getWidth(tensor);
   for (size_t i = 0; i < count && i < MaxPrinted; ++i) {
     float value = 0;
     check(moeDeviceDownload(tensor->device, (char *)(&value + 1) - width,

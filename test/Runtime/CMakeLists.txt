@@ -1,6 +1,3 @@
-add_executable(run_layer ${PROJECT_SOURCE_DIR}/examples/run_layer.c)
-target_link_libraries(run_layer PRIVATE moe-runtime)
-
 # Modules written by hand, which test the runtime apart from the compiler.
 foreach(name CPUModule CudaModule HopperModule)
   add_library(${name} MODULE Inputs/${name}.c)

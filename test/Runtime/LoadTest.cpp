@@ -92,6 +92,8 @@ TEST(Load, RefusesMalformedManifests) {
       {R"("argument": 1)", R"("argument": 4)", "'argument' is 4"},
       {R"("max_rows")", R"("rows")", "max_rows"},
       {"[3, 2, 4]", "[24]", "'experts' cannot be packed"},
+      {R"("idle",)", R"("idle", "follows": 1,)", "'follows' is 1"},
+      {R"("y",)", R"("y", "overwrites": [4],)", "overwrites argument number 4"},
       {R"("cpu")", R"("tpu")", "the target is 'tpu'"},
       {R"("shape": [-1], "max_rows": 9)",
        R"("shape": [2, 2], "packed_bytes": 9)", "exports no moe_pack_1_0"}};
