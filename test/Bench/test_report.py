@@ -12,6 +12,11 @@ from bench.report import Report, Result
 ICE_LAKE = Ceilings("Ice Lake", False, f32_gflops=390, bf16_gflops=390, read_gbps=28)
 WITH_BF16 = replace(ICE_LAKE, bf16_instructions=True, bf16_gflops=780)
 BF16, F32 = Layer("qwen3", "bf16"), Layer("qwen3", "f32")
+STEPS = [
+    Case(Layer("granite", dtype, training=True), tokens)
+    for dtype in ("bf16", "f32")
+    for tokens in (512, 2048)
+]
 NO_KERNEL = Timing(reason="no kernel")
 
 
@@ -99,8 +104,25 @@ def test_tables_and_json_give_times_ratios_and_reasons():
     assert (first["packed_meets_target"], second["packed_meets_target"]) == (True, False)
 
 
+def test_training_steps_have_tables_of_their_own_and_no_allowance():
+    def step(case, ms):
+        ours = Measurement(Timing(ms), backward_ms=80, saved_bytes=8_400_000)
+        peers = {"grouped_mm": Timing(265), "eager": Timing(200)}
+        return Result(case, (ICE_LAKE, ICE_LAKE), Measurement(Timing()), ours, 1.5, peers)
+
+    rows = cells(Report([step(STEPS[2], 132), step(STEPS[2], 133)], 2, {}).markdown())
+    title = "Granite 1B, f32, 512 tokens, training"
+    assert rows[0] == ["Case", "Floor", "In place", "grouped_mm", "eager"]
+    assert [title, "99.1", "132", "265", "200"] in rows
+    assert [title, "80.0", "8", "1.33x", "2.01x", "2x", "yes"] in rows
+    assert [title, "80.0", "8", "1.34x", "1.99x", "2x", "no"] in rows
+
+
 def test_options_select_cases_and_peers():
-    assert parse_options([]).cases == list(HEADLINE_CASES)
+    training = parse_options(["--training"])
+    assert (training.cases, training.training_peers) == (STEPS, ["grouped_mm"])
+    assert parse_options(["--peers", "ggml", "eager"]).training_peers == ["eager"]
+    assert parse_options([]).cases == [*HEADLINE_CASES, *STEPS]
     assert len(parse_options(["--models", "all"]).cases) == 6 + 3 * 8
     assert parse_options(["--quick"]).cases == [Case(BF16, 1), Case(BF16, 512)]
     options = parse_options(["--dtypes", "f32", "--tokens", "7", "--peers"])

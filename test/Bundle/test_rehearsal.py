@@ -3,10 +3,14 @@
 import json
 import re
 
+import numpy as np
+import pytest
 from bundles import assemble, run, statuses
 from conftest import BIN
+from gpu_bundle.check import find_gradient_fault
 
 CASE = "--case=A3B, bf16, 8 tokens"
+TRAINING = "--case=24576 tokens, training"
 TITLE = "Qwen3-30B-A3B in miniature, bf16, 8 tokens"
 
 
@@ -32,6 +36,26 @@ def test_a_case_goes_through_every_step_and_gets_no_time(tmp_path):
     assert json.loads((bundle / "report/tuning.json").read_text())["choices"]
     assert "The device was emulated" in markdown
     assert not re.search("_ms|flop|gbps| ms", markdown + json.dumps(report), re.I)
+
+
+def test_a_training_step_is_checked_and_run_beside_its_peers(tmp_path):
+    # Triton's interpreter would take a minute over Liger's backward pass.
+    options = [TRAINING, "--peers", "grouped_mm", "bmm", "--jobs=1", "--timeout=300"]
+    _, report, markdown = run(assemble(tmp_path, {}), "benchmark", "peers", *options, status=0)
+    steps = ["compiling", "grouped_mm", "grouped_mm kernels"]
+    assert statuses(report, "peers") == dict.fromkeys(steps, "passed"), markdown
+    assert set(statuses(report, "benchmark").values()) == {"passed"}
+
+
+@pytest.mark.parametrize(
+    ("name", "row", "value"), [("grad.x", 1, 1), ("grad.x", 2, 0), ("grad.w", 0, np.nan)]
+)
+def test_a_wrong_gradient_is_found_even_outside_the_compared_rows(name, row, value):
+    expected = {"grad.x": np.ones((2, 3)), "grad.w": np.zeros((2, 3))}
+    results = {"grad.x": np.outer([1, 0, 1], np.ones(3)), "grad.w": np.zeros((2, 3))}
+    assert find_gradient_fault(results, expected, [0, 2], 0.03) is None
+    results[name][row] = value
+    assert find_gradient_fault(results, expected, [0, 2], 0.03).startswith(name)
 
 
 def test_a_wrong_layer_is_not_timed(tmp_path):

@@ -91,6 +91,28 @@ def test_tables_set_times_beside_floors_peers_and_targets(tmp_path):
     assert report.verdict == "passed"
 
 
+def test_training_is_judged_by_its_step_or_by_its_backward_pass(tmp_path):
+    step, backward = (case for case in TARGET_CASES if case.layer.training)
+    launches = [("f_forward", "route"), ("f_forward", "up"), ("f_backward", "route_dot")]
+    kernels = [dict(function=function, name=name, median_ms=0.1) for function, name in launches]
+    ours = {
+        step.step("ours"): passed(median_ms=4.8, backward_ms=1),
+        backward.step("ours"): passed(
+            median_ms=9, backward_ms=2.1, saved_bytes=203e6, kernels=kernels
+        ),
+        backward.step("ours graph"): passed(median_ms=9, backward_ms=2),
+    }
+    peers = {backward.step("liger"): passed(median_ms=5, backward_ms=4)}
+    report = make_report(tmp_path, benchmark=ours, peers=peers)
+
+    # The backward pass has 12 x 24576 x 8 x 1536 x 256 = 0.928 TFLOP.
+    assert [backward.title, "203", "2.000", "463.9", "-", "-", "4.000", "231.9"] in rows(report)
+    assert ["ours f_forward: `all`", "200.0"] in rows(report)
+    cases = json.loads(report.json())["cases"]
+    assert [cases[case.title]["ours"]["met"] for case in (step, backward)] == [False, True]
+    assert cases[backward.title]["routing_ms"] == 0.1
+
+
 def test_other_models_count_only_if_they_fail(tmp_path):
     assert make_report(tmp_path, models={"a": Outcome()}).verdict == "passed"
     assert make_report(tmp_path, models={"a": failed("")}).verdict == "failed"
@@ -123,7 +145,8 @@ def test_tuning_goes_on_without_plans_that_hang_or_fault(tmp_path):
         return json.dumps({"error": error, "stages": [stage]} | more)
 
     tuner = f"""case "$*" in
-        *--tuning=*) echo '{{"median_ms": 0.031, "runs": 5, "target": "t", "kernels": []}}';;
+        *--tuning=*) echo '{{"median_ms": 0.031, "runs": 5, "target": "t", "kernels": [],
+            "functions": []}}';;
         *=stuck*=wild*) echo '{tuner_report("excluded", None, tuned_ms=0.03, default_ms=0.036)}';;
         *=stuck*) echo '{tuner_report("faulted", "a fault")}'; exit 1;;
         *) printf 'stage\\n  stuck  ' >&2; exec sleep 600;;

@@ -26,7 +26,7 @@ def log(message: str) -> None:
 
 def fits_in_memory(layer: Layer) -> bool:
     (kilobytes,) = re.findall(r"MemAvailable: *(\d+)", Path("/proc/meminfo").read_text())
-    return MEMORY_PER_WEIGHT_BYTE * layer.weight_bytes < 1024 * int(kilobytes)
+    return MEMORY_PER_WEIGHT_BYTE * layer.resident_bytes < 1024 * int(kilobytes)
 
 
 def time_ours(tools: Tools, layer: Layer, token_counts: Sequence[int]) -> list[Result]:
@@ -41,7 +41,8 @@ def time_ours(tools: Tools, layer: Layer, token_counts: Sequence[int]) -> list[R
             return [Result(case, (before, before), failed, failed, None, {}) for case in cases]
         results = []
         for case in cases:
-            packed = tools.time(compiled, case.tokens)
+            # Weights that are being trained cannot be packed.
+            packed = Measurement(Timing()) if layer.training else tools.time(compiled, case.tokens)
             in_place = tools.time(compiled, case.tokens, "--in-place")
             after = tools.ceilings()
             readings = (before, after)
@@ -52,7 +53,7 @@ def time_ours(tools: Tools, layer: Layer, token_counts: Sequence[int]) -> list[R
 
 def measure(options: argparse.Namespace) -> Report:
     ggml_libraries = ""
-    if "ggml" in options.peers:
+    if "ggml" in options.peers and not options.training:
         log("Building ggml for this CPU")
         ggml_libraries = str(build_ggml(options.build / "peers"))
     settings = Settings(
@@ -64,14 +65,14 @@ def measure(options: argparse.Namespace) -> Report:
     tools = Tools(options.build / "bin", options.threads)
     report = Report([], options.threads, {})
     for layer, cases in itertools.groupby(options.cases, lambda case: case.layer):
-        title = f"{layer.model.title}, {layer.dtype}"
+        title = f"{layer.model.title}, {layer.dtype}" + ", training" * layer.training
         if not fits_in_memory(layer):
             log(f"{title}: left out, for lack of memory")
             continue
         token_counts = [case.tokens for case in cases]
         log(f"{title}: moe-run")
         results = time_ours(tools, layer, token_counts)
-        for peer in options.peers:
+        for peer in options.training_peers if layer.training else options.peers:
             log(f"{title}: {peer}")
             run = run_peer(peer, layer, token_counts, settings)
             report.versions.update(run.versions)

@@ -6,6 +6,7 @@ from typing import Any
 ELEMENT_BYTES = {"bf16": 2, "f32": 4}
 TORCH_DTYPES = {"bf16": "bfloat16", "f32": "float32"}
 TOKEN_COUNTS = (1, 16, 512, 2048)
+TRAINING_TOKEN_COUNTS = (512, 2048)
 IN_PLACE_ALLOWANCE = 1.25
 
 
@@ -62,6 +63,8 @@ class Layer:
     dtype: str
     miniature: bool = False
     """Small enough for the emulator."""
+    training: bool = False
+    """A run is a forward and a backward pass, which gives every gradient."""
 
     @property
     def model(self) -> Model:
@@ -75,6 +78,16 @@ class Layer:
     @property
     def weight_bytes(self) -> int:
         return self.model.experts * self.expert_bytes
+
+    @property
+    def resident_bytes(self) -> int:
+        """The experts' weights and any gradients of them."""
+        return (2 if self.training else 1) * self.weight_bytes
+
+    @property
+    def compile_options(self) -> list[str]:
+        """For a tool that is given the layer's IR."""
+        return ["--grad"] if self.training else []
 
     def config(self) -> dict[str, Any]:
         """The config.json of a one-layer model, for moe-import and for transformers."""
@@ -124,6 +137,8 @@ class Target:
 
     over_floor: float | None = None
     over_peers: float | None = None
+    peer: str | None = None
+    """The only peer that counts, if not all do."""
 
     def allowed_ms(self, floor_ms: float, best_peer_ms: float | None) -> float | None:
         """The longest time that meets the target; None if that needs a peer and none ran."""
@@ -141,10 +156,18 @@ class Case:
     tokens: int
 
     @property
-    def flop(self) -> int:
+    def forward_flop(self) -> int:
         """Of the experts alone."""
         model = self.layer.model
         return 2 * self.tokens * model.top_k * model.expert_parameters
+
+    @property
+    def backward_flop(self) -> int:
+        return 2 * self.forward_flop if self.layer.training else 0
+
+    @property
+    def flop(self) -> int:
+        return self.forward_flop + self.backward_flop
 
     @property
     def active_experts(self) -> float:
@@ -153,12 +176,16 @@ class Case:
         return model.experts * (1 - (1 - model.top_k / model.experts) ** self.tokens)
 
     def floor_ms(self, ceilings: Ceilings) -> float:
-        """The time for the arithmetic or for reading the active experts, whichever is longer."""
+        """The time for the arithmetic or for the experts' memory traffic, whichever is longer."""
         arithmetic_ns = self.flop / ceilings.gflops(self.layer.dtype)
-        reading_ns = self.active_experts * self.layer.expert_bytes / ceilings.read_gbps
-        return max(arithmetic_ns, reading_ns) / 1e6
+        traffic = self.active_experts * self.layer.expert_bytes
+        if self.layer.training:  # They are read again, and every expert's gradient is written.
+            traffic = 2 * traffic + self.layer.weight_bytes
+        return max(arithmetic_ns, traffic / ceilings.read_gbps) / 1e6
 
     def target(self, ceilings: Ceilings) -> Target:
+        if self.layer.training:
+            return Target(over_peers={"f32": 2, "bf16": 5}[self.layer.dtype], peer="grouped_mm")
         return _headline_targets(ceilings.bf16_instructions).get(self, Target(1.5, 1))
 
 

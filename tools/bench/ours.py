@@ -3,6 +3,7 @@
 import json
 from dataclasses import dataclass, fields
 from pathlib import Path
+from typing import Any
 
 from bench.cases import Ceilings, Layer, Timing
 from bench.process import CommandFailed, Finished, run
@@ -12,7 +13,16 @@ from bench.process import CommandFailed, Finished, run
 class Measurement:
     timing: Timing
     extra_bytes: int | None = None
-    """moe-run's peak resident memory, less the experts' weights."""
+    """moe-run's peak resident memory, less the experts' weights and their gradients."""
+    backward_ms: float | None = None
+    saved_bytes: int | None = None
+
+
+def training_figures(report: dict[str, Any]) -> dict[str, Any]:
+    """What moe-run's JSON says of a backward pass, if one ran."""
+    later = report["functions"][1:]
+    backward_ms = sum(function["median_ms"] for function in later)
+    return {"backward_ms": backward_ms, "saved_bytes": report["saved_bytes"]} if later else {}
 
 
 @dataclass(frozen=True)
@@ -42,7 +52,8 @@ class Tools:
 
     def compile(self, layer: Layer, scratch: Path) -> CompiledLayer:
         source, module = self.import_layer(layer, scratch), scratch / "layer.so"
-        compiler = run(self.folder / "moe-compile", source, "--target", self.target, "-o", module)
+        options = ["--target", self.target, *layer.compile_options]
+        compiler = run(self.folder / "moe-compile", source, *options, "-o", module)
         return CompiledLayer(layer, source, module, compiler.seconds)
 
     def run_command(self, layer: Path, *options: str | Path) -> list[str | Path]:
@@ -59,5 +70,6 @@ class Tools:
             )
         except CommandFailed as error:
             return Measurement(Timing(reason=str(error)))
-        timing = Timing(json.loads(finished.stdout)["median_ms"])
-        return Measurement(timing, finished.peak_rss_bytes - compiled.layer.weight_bytes)
+        report = json.loads(finished.stdout)
+        extra_bytes = finished.peak_rss_bytes - compiled.layer.resident_bytes
+        return Measurement(Timing(report["median_ms"]), extra_bytes, **training_figures(report))

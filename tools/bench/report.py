@@ -40,16 +40,23 @@ class Result:
         return min((peer.median_ms for peer in self.peers.values() if peer.median_ms), default=None)
 
     @property
+    def rival_ms(self) -> float | None:
+        """The time that the target sets ours against."""
+        peer = self.target.peer
+        return self.peers.get(peer, Timing()).median_ms if peer else self.best_peer_ms
+
+    @property
     def packed_meets_target(self) -> bool | None:
         return self._meets_target(self.packed, 1)
 
     @property
     def in_place_meets_target(self) -> bool | None:
-        return self._meets_target(self.in_place, IN_PLACE_ALLOWANCE)
+        allowance = 1 if self.case.layer.training else IN_PLACE_ALLOWANCE
+        return self._meets_target(self.in_place, allowance)
 
     def _meets_target(self, measurement: Measurement, allowance: float) -> bool | None:
         """None if a time that the verdict needs is missing."""
-        allowed_ms = self.target.allowed_ms(self.floor_ms, self.best_peer_ms)
+        allowed_ms = self.target.allowed_ms(self.floor_ms, self.rival_ms)
         if allowed_ms is None or measurement.timing.median_ms is None:
             return None
         return measurement.timing.median_ms <= allowance * allowed_ms
@@ -86,17 +93,22 @@ class Report:
             f"bf16 instructions: {format_verdict(ceilings.bf16_instructions)}",
             *(f"{name} {version}" for name, version in self.versions.items()),
         ]
-        reasons: list[str] = []
+        steps = [result for result in self.results if result.case.layer.training]
+        layers = [result for result in self.results if not result.case.layer.training]
         sections = [
             "; ".join(facts) + ".",
-            "Median times of the whole layer, in ms:",
-            format_table([_times(result, reasons) for result in self.results]),
-            "\n".join(f"- [{number}] {reason}" for number, reason in enumerate(reasons, 1)),
-            f"Against the targets. In place may take {IN_PLACE_ALLOWANCE}x the target's time:",
-            format_table([_ratios(result) for result in self.results]),
-            "Ceilings before and after each case (the floor uses the higher), compile time, and "
-            "moe-run's peak memory beyond the weights:",
-            format_table([_costs(result) for result in self.results]),
+            *_time_sections("Median times of the whole layer, in ms:", layers),
+            *_section(
+                f"Against the targets. In place may take {IN_PLACE_ALLOWANCE}x the target's time:",
+                [_ratios(result) for result in layers],
+            ),
+            *_time_sections("Median times of forward plus backward, in ms:", steps),
+            *_section("Against the targets:", [_step_ratios(result) for result in steps]),
+            *_section(
+                "Ceilings before and after each case (the floor uses the higher), compile time, "
+                "and moe-run's peak memory beyond the weights and any gradients of them:",
+                [_costs(result) for result in self.results],
+            ),
         ]
         return "\n\n".join(filter(None, sections)) + "\n"
 
@@ -109,7 +121,8 @@ def write_whole(path: Path, text: str) -> None:
 
 def format_title(case: Case) -> str:
     tokens = "1 token" if case.tokens == 1 else f"{case.tokens} tokens"
-    return f"{case.layer.model.title}, {case.layer.dtype}, {tokens}"
+    kind = ", training" if case.layer.training else ""
+    return f"{case.layer.model.title}, {case.layer.dtype}, {tokens}{kind}"
 
 
 def _milliseconds(value: float) -> str:
@@ -124,9 +137,21 @@ def format_verdict(holds: bool | None) -> str:
     return ABSENT if holds is None else "yes" if holds else "no"
 
 
+def _section(caption: str, rows: Sequence[dict[str, str]]) -> list[str]:
+    return [caption, format_table(rows)] if rows else []
+
+
+def _time_sections(caption: str, results: Sequence[Result]) -> list[str]:
+    reasons: list[str] = []
+    table = _section(caption, [_times(result, reasons) for result in results])
+    return [*table, "\n".join(f"- [{number}] {text}" for number, text in enumerate(reasons, 1))]
+
+
 def _times(result: Result, reasons: list[str]) -> dict[str, str]:
     """A missing time becomes the number of its reason in `reasons`, which this extends."""
     timings = {"Packed": result.packed.timing, "In place": result.in_place.timing} | result.peers
+    if result.case.layer.training:
+        del timings["Packed"]
     row = {"Case": format_title(result.case), "Floor": _milliseconds(result.floor_ms)}
     for name, timing in timings.items():
         if timing.median_ms is not None:
@@ -156,18 +181,32 @@ def _ratios(result: Result) -> dict[str, str]:
     }
 
 
-def _costs(result: Result) -> dict[str, str]:
-    def megabytes(measurement: Measurement) -> str:
-        return ABSENT if measurement.extra_bytes is None else f"{measurement.extra_bytes / 1e6:.0f}"
+def format_megabytes(count: int | None) -> str:
+    return ABSENT if count is None else f"{count / 1e6:.0f}"
 
+
+def _step_ratios(result: Result) -> dict[str, str]:
+    ours, target = result.in_place, result.target
+    return {
+        "Case": format_title(result.case),
+        "Backward, ms": _milliseconds(ours.backward_ms) if ours.backward_ms else ABSENT,
+        "Saved, MB": format_megabytes(ours.saved_bytes),
+        "Ours / floor": format_ratio(ours.timing.median_ms, result.floor_ms),
+        f"{target.peer} / ours": format_ratio(result.rival_ms, ours.timing.median_ms),
+        "Target": f"{target.over_peers:g}x",
+        "Met": format_verdict(result.in_place_meets_target),
+    }
+
+
+def _costs(result: Result) -> dict[str, str]:
     seconds, dtype = result.compile_seconds, result.case.layer.dtype
     return {
         "Case": format_title(result.case),
         "GFLOP/s": ", ".join(f"{reading.gflops(dtype):.0f}" for reading in result.readings),
         "GB/s": ", ".join(f"{reading.read_gbps:.1f}" for reading in result.readings),
         "Compile, s": ABSENT if seconds is None else f"{seconds:.2f}",
-        "Packed, MB": megabytes(result.packed),
-        "In place, MB": megabytes(result.in_place),
+        "Packed, MB": format_megabytes(result.packed.extra_bytes),
+        "In place, MB": format_megabytes(result.in_place.extra_bytes),
     }
 
 

@@ -22,14 +22,19 @@ def _routing_margins(weights: Weights, x: Array) -> Array:
     return logits[:, -weights.model.top_k] - logits[:, -weights.model.top_k - 1]
 
 
-def plain_loop(weights: Weights, token: Array) -> Array:
-    """The layer's result for one token, in f32."""
-    activation = weights.model.activation
+def route(weights: Weights, token: Array) -> tuple[Array, Array]:
+    """The token's experts and their weights."""
     logits = _linear(token, weights.router, weights.router_bias)
     chosen = np.argsort(logits)[-weights.model.top_k :]
     scores = np.exp(logits[chosen])
+    return chosen, scores / scores.sum()
+
+
+def plain_loop(weights: Weights, token: Array) -> Array:
+    """The layer's result for one token, in f32."""
+    activation = weights.model.activation
     result: Array = np.zeros(weights.model.hidden, np.float32)
-    for expert, score in zip(chosen, scores / scores.sum(), strict=True):
+    for expert, score in zip(*route(weights, token), strict=True):
         gate = _linear(token, weights.gate(expert), weights.gate_bias[expert])
         up = _linear(token, weights.up(expert), weights.up_bias[expert])
         gate = np.minimum(gate, activation.limit)
@@ -45,6 +50,13 @@ def row_errors(actual: Array, expected: Array) -> Array:
     return np.linalg.norm(actual - expected, axis=-1) / np.linalg.norm(expected, axis=-1)
 
 
+def choose_probes(weights: Weights, tokens: int) -> tuple[list[int], Array]:
+    """Some rows of a batch, and tokens for them whose routing is far from a tie."""
+    rows = np.linspace(0, tokens - 1, min(tokens, CHECKED_TOKENS), dtype=int).tolist()
+    candidates = weights.draw_tokens(CANDIDATE_TOKENS)
+    return rows, candidates[np.argsort(_routing_margins(weights, candidates))[-len(rows) :]]
+
+
 def find_fault(
     weights: Weights,
     tokens: int,
@@ -54,11 +66,9 @@ def find_fault(
     """Says what is wrong with a peer's results on a batch of `tokens`.
 
     `run(probes, rows)` puts the probes in those rows of a batch, and gives their results. Each must
-    equal `expect(probe, row)`, by default the plain loop. Their routing is far from a tie.
+    equal `expect(probe, row)`, by default the plain loop.
     """
-    rows = np.linspace(0, tokens - 1, min(tokens, CHECKED_TOKENS), dtype=int).tolist()
-    candidates = weights.draw_tokens(CANDIDATE_TOKENS)
-    probes = candidates[np.argsort(_routing_margins(weights, candidates))[-len(rows) :]]
+    rows, probes = choose_probes(weights, tokens)
     expect = expect or (lambda probe, row: plain_loop(weights, probe))
     error = row_errors(run(probes, rows), list(map(expect, probes, rows))).max()
     if error <= TOLERANCES[weights.layer.dtype]:

@@ -1,7 +1,7 @@
 """What the worker needs of a peer."""
 
 from collections.abc import Callable
-from typing import Any, Protocol
+from typing import Any, Protocol, runtime_checkable
 
 from bench.peers.weights import Array
 
@@ -18,3 +18,11 @@ class Peer(Protocol):
 
     def to_numpy(self, result: Any) -> Array:
         """The latest call's result, as [tokens, hidden] in f32."""
+
+
+@runtime_checkable
+class Trainer(Peer, Protocol):
+    """Its call is a forward and a backward pass."""
+
+    def start(self, tokens: int) -> str | None:
+        """Prepares for batches of `tokens`, and says what is wrong with their gradients."""

@@ -77,6 +77,7 @@ class TransformersPeer:
     def __init__(self, variant: str, weights: Weights, settings: Settings) -> None:
         self.versions = {"torch": torch.__version__, "transformers": transformers.__version__}
         torch.set_num_threads(settings.threads)
+        self._weights = weights
         self._block = load_block(weights, "eager" if variant == "eager" else "grouped_mm")
         if variant == "torch.compile":
             # The compiler's best case: specialised to each token count.

@@ -11,7 +11,7 @@ from typing import Any
 from bench.cases import Layer, Timing
 from bench.peers import PYTORCH_PEERS, Settings
 from bench.peers.check import find_fault
-from bench.peers.interface import Peer, Unsupported
+from bench.peers.interface import Peer, Trainer, Unsupported
 from bench.peers.weights import Array, Weights
 
 FEWEST_SAMPLES = 3
@@ -19,6 +19,10 @@ FEWEST_SAMPLES = 3
 
 def load_peer(name: str, weights: Weights, settings: Settings) -> Peer:
     # Imported here, so that a process holds only its own peer's libraries and thread pools.
+    if weights.layer.training:
+        from bench.peers.pytorch_training import TrainingPeer
+
+        return TrainingPeer(name, weights, settings)
     if name in PYTORCH_PEERS:
         from bench.peers.pytorch import TransformersPeer
 
@@ -56,7 +60,9 @@ def measure(peer: Peer, weights: Weights, tokens: int, seconds: float) -> Timing
         x[rows] = probes
         return peer.to_numpy(peer.bind(x)())[rows]
 
-    if fault := find_fault(weights, tokens, run):  # This first call may also compile.
+    # This first call may also compile.
+    fault = peer.start(tokens) if isinstance(peer, Trainer) else find_fault(weights, tokens, run)
+    if fault:
         return Timing(reason=fault)
     return Timing(median_ms(peer, weights, tokens, seconds))
 
@@ -68,10 +74,7 @@ def main(request: dict[str, Any]) -> None:
 
     settings = Settings(**request["settings"])
     weights = Weights(Layer(**request["layer"]))
-    try:
-        peer = load_peer(request["peer"], weights, settings)
-    except Unsupported as error:
-        sys.exit(str(error))
+    peer = load_peer(request["peer"], weights, settings)
     for tokens in request["tokens"]:
         # With no handler, the signal ends the process even inside a long native call.
         signal.alarm(settings.limit_seconds)
@@ -81,4 +84,7 @@ def main(request: dict[str, Any]) -> None:
 
 
 if __name__ == "__main__":
-    main(json.loads(sys.argv[1]))
+    try:
+        main(json.loads(sys.argv[1]))
+    except Unsupported as error:
+        sys.exit(str(error))

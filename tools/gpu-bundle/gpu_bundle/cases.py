@@ -10,6 +10,8 @@ from bench.report import format_title
 CHECK, OURS, TUNING, TUNED = "check", "ours", "tuning", "tuned"
 # Whether a CUDA graph can hold each peer. Liger's experts wait for a count from the GPU.
 PEERS = {"grouped_mm": True, "bmm": True, "liger": False, "compiled": True}
+# Their steps take milliseconds, so they are only called directly.
+TRAINING_PEERS = ("grouped_mm", "liger")
 
 
 def graphed(step: str) -> str:
@@ -28,6 +30,8 @@ class Goal:
     microseconds: float | None = None
     over_floor: float | None = None
     over_grouped_mm: float | None = None
+    backward: bool = False
+    """It is for the backward pass alone."""
 
     def __str__(self) -> str:
         parts = [
@@ -36,7 +40,7 @@ class Goal:
             self.over_floor and f"{self.over_floor:g}x floor",
             self.over_grouped_mm and f"{self.over_grouped_mm:g}x grouped_mm",
         ]
-        return ", ".join(part for part in parts if part)
+        return ", ".join(part for part in parts if part) + " backward" * self.backward
 
     def is_met(
         self, ms: float, flop: int, floor_ms: float | None, grouped_mm_ms: float | None
@@ -68,13 +72,16 @@ class GpuCase(Case):
         """What the report calls one piece of work on this case."""
         return f"{self.title}: {name}"
 
+    def is_run_by(self, peer: str) -> bool:
+        return peer in TRAINING_PEERS or not self.layer.training
+
     def in_miniature(self) -> "GpuCase":
         tokens = min(self.tokens, 8 * self.tokens.bit_length())
         return replace(self, layer=replace(self.layer, miniature=True), tokens=tokens)
 
 
-def _case(name: str, tokens: int, goal: Goal | None = None) -> GpuCase:
-    return GpuCase(Layer(name, "bf16"), tokens, goal)
+def _case(name: str, tokens: int, goal: Goal | None = None, training: bool = False) -> GpuCase:
+    return GpuCase(Layer(name, "bf16", training=training), tokens, goal)
 
 
 TARGET_CASES = (
@@ -82,6 +89,8 @@ TARGET_CASES = (
     _case("qwen3", 1, Goal(microseconds=35)),
     *(_case("qwen3", tokens, Goal(over_floor=1.15)) for tokens in (8, 64, 256)),
     _case("qwen3", 2048, Goal(over_floor=1.4)),
+    _case("qwen3", 8192, Goal(microseconds=4700), training=True),
+    _case("narrow", 24576, Goal(tflops=460, backward=True), training=True),
     _case("narrow", 24576, Goal(tflops=450)),
     _case("wide", 32768, Goal(tflops=600)),
     _case("many", 32768),  # For the time that its routing takes.

@@ -1,5 +1,6 @@
 """Judges a case by the outcomes of its steps."""
 
+from collections import defaultdict
 from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
@@ -25,10 +26,24 @@ class Result:
         outcome = self.outcome(step)
         return outcome and outcome.data.get(key)
 
-    def best_ms(self, *steps: str) -> float | None:
+    def best_ms(self, *steps: str, key: str = "median_ms") -> float | None:
         """The shortest of their times, called directly or as a graph."""
-        times = (self.get(way, "median_ms") for step in steps for way in (step, graphed(step)))
+        times = (self.get(way, key) for step in steps for way in (step, graphed(step)))
         return min(filter(None, times), default=None)
+
+    def backward_ms(self, step: str) -> float | None:
+        return self.best_ms(step, key="backward_ms")
+
+    def backward_tflops(self, step: str) -> float | None:
+        ms = self.backward_ms(step)
+        return ms and self.case.backward_flop / ms / 1e9
+
+    def kernels_by_function(self, step: str) -> dict[str, list[dict[str, Any]]]:
+        """A peer's all have the name ""."""
+        functions = defaultdict(list)
+        for kernel in self.get(step, "kernels") or []:
+            functions[kernel.get("function", "")].append(kernel)
+        return functions
 
     @property
     def floor_ms(self) -> float | None:
@@ -42,7 +57,7 @@ class Result:
     @property
     def routing_ms(self) -> float | None:
         """Our kernels from the router's product to the last one that sorts the routes."""
-        kernels = self.get(OURS, "kernels") or []
+        kernels = next(iter(self.kernels_by_function(OURS).values()), [])
         end = max((n for n, each in enumerate(kernels, 1) if "route" in each["name"]), default=0)
         return sum(kernel.get("median_ms", 0) for kernel in kernels[:end]) or None
 
@@ -59,6 +74,9 @@ class Result:
         ms, goal = self.best_ms(step), self.case.goal
         if not ms or not goal:
             return None
+        if goal.backward:
+            ms = self.backward_ms(step)
+            return goal.is_met(ms, self.case.backward_flop, None, None) if ms else None
         return goal.is_met(ms, self.case.flop, self.floor_ms, self.best_ms("grouped_mm"))
 
     def json(self) -> dict[str, Any]:
@@ -66,6 +84,8 @@ class Result:
             name: {
                 "ms": self.best_ms(step),
                 "tflops": self.tflops(step),
+                "backward_ms": self.backward_ms(step),
+                "backward_tflops": self.backward_tflops(step),
                 "met": self.meets_goal(step),
             }
             for name, step in ((OURS, OURS), (TUNED, self.tuned_step))

@@ -3,9 +3,9 @@
 from collections.abc import Callable, Sequence
 from typing import Any
 
-from bench.report import ABSENT, format_ratio, format_table, format_verdict
+from bench.report import ABSENT, format_megabytes, format_ratio, format_table, format_verdict
 
-from gpu_bundle.cases import OURS, PEERS, TUNED, TUNING, graphed, profiled
+from gpu_bundle.cases import OURS, PEERS, TRAINING_PEERS, TUNED, TUNING, graphed, profiled
 from gpu_bundle.results import Result
 
 # How much slower than the best plans the cost model's may be.
@@ -49,6 +49,14 @@ def _times(result: Result) -> dict[str, str]:
     return row
 
 
+def _backward(result: Result) -> dict[str, str]:
+    row = {"Saved, MB": format_megabytes(result.get(OURS, "saved_bytes"))}
+    for who in (OURS, *TRAINING_PEERS):
+        row[who] = _milliseconds(result.backward_ms(who))
+        row[f"{who}, TFLOP/s"] = _number(result.backward_tflops(who), 1)
+    return row
+
+
 def _tuning(result: Result) -> dict[str, str]:
     default_ms, best_ms = result.get(TUNING, "default_ms"), result.get(TUNING, "median_ms")
     tuned = result.tuned_step
@@ -67,8 +75,11 @@ def _tuning(result: Result) -> dict[str, str]:
 
 
 def format_speeds(results: Sequence[Result]) -> str:
-    def table(caption: str, row: Callable[[Result], dict[str, str]], *steps: str) -> str:
-        rows = [{"Case": each.case.title} | row(each) for each in results if each.best_ms(*steps)]
+    def table(
+        caption: str, row: Callable[[Result], dict[str, str]], *steps: str, key: str = "median_ms"
+    ) -> str:
+        timed = [each for each in results if each.best_ms(*steps, key=key)]
+        rows = [{"Case": each.case.title} | row(each) for each in timed]
         return f"{caption}\n\n{format_table(rows)}" if rows else ""
 
     tables = [
@@ -84,6 +95,13 @@ def format_speeds(results: Sequence[Result]) -> str:
             _times,
             OURS,
             *PEERS,
+        ),
+        table(
+            "The backward pass alone, in ms, and what our forward pass saves for it:",
+            _backward,
+            OURS,
+            *TRAINING_PEERS,
+            key="backward_ms",
         ),
         table(
             "Tuning, in ms. Default and best are the tuner's own times, and tuned is a new run "
@@ -112,8 +130,14 @@ def format_kernels(results: Sequence[Result]) -> str:
     steps = {OURS: OURS, TUNED: TUNED} | {peer: profiled(peer) for peer in PEERS}
     parts = []
     for result in results:
-        lists = {who: result.get(step, "kernels") for who, step in steps.items()}
-        rows = [row for who, each in lists.items() if each for row in _kernel_rows(who, each)]
+        rows = [
+            row
+            for who, step in steps.items()
+            for function, kernels in result.kernels_by_function(step).items()
+            for row in _kernel_rows(
+                f"{who} {function}".strip() if result.case.layer.training else who, kernels
+            )
+        ]
         if rows:
             parts.append(f"## Kernels of {result.case.title}\n\n{format_table(rows)}\n")
     return "\n".join(parts)

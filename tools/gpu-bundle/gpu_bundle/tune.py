@@ -53,6 +53,7 @@ def _tune(session: Session, case: GpuCase, excluded: Sequence[str]) -> Outcome:
     source = session.tools.import_layer(case.layer, folder)
     options = [f"--target={session.tools.target}", f"--tokens={case.tokens}", "--json"]
     options += [f"--tune={session.report.folder / TUNING_FILE}", *session.repeat_options]
+    options += case.layer.compile_options
     excluded = list(excluded)
     faults: list[str] = []
     while True:

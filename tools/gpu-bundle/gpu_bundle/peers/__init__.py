@@ -26,7 +26,7 @@ def compile_peers(session: Session, peers: Sequence[str], cases: Sequence[GpuCas
     """Fills Triton's and Inductor's caches. It uses the GPU, so nothing may be timed meanwhile."""
     requests = []
     for peer in (peer for peer in ("liger", "compiled") if peer in peers):
-        for layer, its_cases in by_layer(cases).items():
+        for layer, its_cases in by_layer([c for c in cases if c.is_run_by(peer)]).items():
             token_counts = [case.tokens for case in its_cases]
             # Liger's configurations can be shared out, and Inductor's token counts.
             parts = min(MOST_PARTS, session.layers_at_once)
@@ -41,22 +41,27 @@ def compile_peers(session: Session, peers: Sequence[str], cases: Sequence[GpuCas
     )
 
 
-def _methods(peer: str) -> dict[str, str]:
-    """By step. The profiler comes last, since it slows every later launch of its process."""
-    graph = {graphed(peer): "graph"} if PEERS[peer] else {}
-    return {peer: "direct"} | graph | {profiled(peer): "kernels"}
+def _list_steps(peer: str, cases: Sequence[GpuCase]) -> list[tuple[str, str, list[GpuCase]]]:
+    """Each with its method and cases. The profiler is last, since it slows every later launch."""
+    own = [case for case in cases if case.is_run_by(peer)]
+    graphs = [case for case in own if PEERS[peer] and not case.layer.training]
+    return [
+        (peer, "direct", own),
+        (graphed(peer), "graph", graphs),
+        (profiled(peer), "kernels", own),
+    ]
 
 
 def plan_peers(session: Session, peers: Sequence[str], cases: Sequence[GpuCase]) -> None:
-    steps = [step for peer in peers for step in _methods(peer)]
-    session.report.plan("peers", [case.step(step) for step in steps for case in cases])
+    steps = (each for peer in peers for each in _list_steps(peer, cases))
+    session.report.plan("peers", [case.step(step) for step, _, own in steps for case in own])
 
 
 def time_peers(session: Session, peers: Sequence[str], cases: Sequence[GpuCase]) -> None:
     for peer in peers:
         with contextlib.closing(PeerProcess(peer, session.rehearsal)) as process:
-            running = cases
-            for step, method in _methods(peer).items():
+            for step, method, own in _list_steps(peer, cases):
+                if step != peer:
+                    own = [c for c in own if session.report.find(c, peer).status is Status.PASSED]
                 ask = functools.partial(process.ask, session.patient_limits, method)
-                session.for_each("peers", step, running, ask)
-                running = [c for c in cases if session.report.find(c, peer).status is Status.PASSED]
+                session.for_each("peers", step, own, ask)

@@ -11,6 +11,7 @@ import torch
 from bench.cases import Case, Layer
 from bench.peers.interface import Unsupported
 from bench.peers.pytorch import load_block, output_rows, stack_experts, to_tensor
+from bench.peers.pytorch_training import Step
 from bench.peers.weights import Array, Weights
 
 from gpu_bundle.peers.devices import Call
@@ -23,7 +24,7 @@ class Prepared:
     x: Any
     """The tensor that `call` reads."""
     call: Call
-    """Gives [rows, hidden]."""
+    """Gives [rows, hidden], or is a training `Step`."""
     expect: Callable[[Array, int], Array] | None = None
     """The result for a token in a row, if that is not the layer's."""
 
@@ -49,6 +50,9 @@ class GroupedMM(Peer):
         self.block = load_block(self.weights, "grouped_mm", device)
 
     def prepare(self, tokens: int) -> Prepared:
+        if self.weights.layer.training:
+            step = Step(self.block, self.weights, tokens)
+            return Prepared(step.x, step)
         batch = to_tensor(self.weights.draw_tokens(tokens)[None]).to(self.device, copy=True)
         return Prepared(batch[0], lambda: output_rows(self.block(batch)))
 
@@ -82,11 +86,18 @@ class Liger(GroupedMM):
         experts.forward = lambda x, ids, scores: fused_moe.LigerFusedMoEFunction.apply(
             x, experts.gate_up_proj, experts.down_proj, ids.to(torch.int32), scores
         )
-        self._tuners = (
+        self._forward_matmuls = [
             fused_moe._fused_up_proj_swiglu_kernel,
             fused_moe._fused_down_proj_kernel,
-            fused_moe._token_gather_weighted_sum_kernel,
-        )
+        ]
+        self._tuners = [*self._forward_matmuls, fused_moe._token_gather_weighted_sum_kernel]
+        if layer.training:
+            self._tuners += [
+                fused_moe._moe_bwd_down_proj_kernel,
+                fused_moe._moe_bwd_dW2_kernel,
+                fused_moe._moe_bwd_dX_expanded_kernel,
+                fused_moe._moe_bwd_dW1_kernel,
+            ]
         self._choices: dict[tuple[int, int], dict[Any, Any]] = defaultdict(dict)
 
     def prepare(self, tokens: int) -> Prepared:
@@ -107,6 +118,9 @@ class Liger(GroupedMM):
         for tuner in self._tuners:
             tuner.configs = tuner.configs[part::parts] or tuner.configs
             tuner.do_bench = launch_once
+        if self.weights.layer.training:  # The same layer's forward cases compile the others.
+            for tuner in self._forward_matmuls:
+                tuner.configs = tuner.configs[:1]
         for tokens in token_counts if part == 0 else token_counts[:1]:
             super().prepare(min(tokens, self.MOST_TOKENS_TO_COMPILE)).call()
 

@@ -11,6 +11,7 @@ import torch
 from bench.cases import Case, Layer
 from bench.peers.check import find_fault
 from bench.peers.pytorch import to_tensor
+from bench.peers.pytorch_training import Step
 from bench.peers.weights import Array
 
 from gpu_bundle.outcome import Outcome, failed, passed
@@ -103,17 +104,32 @@ class Worker:
             prepared.x[rows] = to_tensor(probes).to(self._device.name)
             return prepared.call()[rows].float().cpu().numpy()
 
-        if fault := find_fault(peer.weights, len(prepared.x), run, prepared.expect):
+        call = prepared.call
+        if isinstance(call, Step):
+            fault = call.find_fault()
+        else:
+            fault = find_fault(peer.weights, len(prepared.x), run, prepared.expect)
+        if fault:
             return failed(fault)
 
         def time_once() -> float:
             _redraw(peer, prepared)
-            return self._device.time_ms(prepared.call)
+            return self._device.time_ms(call)
 
-        def sample(fewest: int, seconds: float) -> list[float]:
-            return [time_once()] if self._rehearsal else _repeat(time_once, fewest, seconds)
-
-        sample(1, WARM_UP_SECONDS)
         is_small = prepared.x.nbytes <= MOST_REDRAWN_BYTES
-        times = sample(FEWEST_SAMPLES, SHORT_SAMPLING_SECONDS if is_small else SAMPLING_SECONDS)
-        return passed(median_ms=statistics.median(times), runs=len(times))
+        times = self._sample(time_once, SHORT_SAMPLING_SECONDS if is_small else SAMPLING_SECONDS)
+        outcome = passed(median_ms=statistics.median(times), runs=len(times))
+        if isinstance(call, Step):
+            outcome.data["backward_ms"] = self._time_backward(call)
+        return outcome
+
+    def _time_backward(self, step: Step) -> float:
+        backward = functools.partial(step.backward, step.forward(), again=True)
+        time_once = functools.partial(self._device.time_ms, backward)
+        return statistics.median(self._sample(time_once, SHORT_SAMPLING_SECONDS))
+
+    def _sample(self, time_once: Call, seconds: float) -> list[float]:
+        if self._rehearsal:
+            return [time_once()]
+        _repeat(time_once, 1, WARM_UP_SECONDS)
+        return _repeat(time_once, FEWEST_SAMPLES, seconds)
