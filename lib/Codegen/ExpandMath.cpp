@@ -15,14 +15,18 @@ namespace moe {
 using namespace mlir;
 using namespace moe;
 
+static Value buildConstant(ImplicitLocOpBuilder &b, Type type, double value) {
+  TypedAttr attr = b.getFloatAttr(getElementTypeOrSelf(type), value);
+  if (auto vector = dyn_cast<VectorType>(type))
+    attr = DenseElementsAttr::get(vector, attr);
+  return arith::ConstantOp::create(b, attr);
+}
+
 /// exp(y · log|x|), with the signs and special cases that upstream leaves out.
 static LogicalResult expandPower(math::PowFOp op, PatternRewriter &rewriter) {
   ImplicitLocOpBuilder b(op.getLoc(), rewriter);
-  auto constant = [&](double value) -> Value {
-    TypedAttr attr = b.getFloatAttr(getElementTypeOrSelf(op.getType()), value);
-    if (auto vector = dyn_cast<VectorType>(op.getType()))
-      attr = DenseElementsAttr::get(vector, attr);
-    return arith::ConstantOp::create(b, attr);
+  auto constant = [&](double value) {
+    return buildConstant(b, op.getType(), value);
   };
   auto choose = [&](arith::CmpFPredicate predicate, Value lhs, Value rhs,
                     Value ifTrue, Value ifFalse) -> Value {
@@ -41,6 +45,14 @@ static LogicalResult expandPower(math::PowFOp op, PatternRewriter &rewriter) {
   Value power = choose(arith::CmpFPredicate::OLT, x, zero, ofNegative, size);
   power = choose(equal, x, one, one, power);
   rewriter.replaceOp(op, choose(equal, y, zero, one, power));
+  return success();
+}
+
+static LogicalResult expandLog10(math::Log10Op op, PatternRewriter &rewriter) {
+  ImplicitLocOpBuilder b(op.getLoc(), rewriter);
+  Value natural = math::LogOp::create(b, op.getOperand());
+  rewriter.replaceOpWithNewOp<arith::MulFOp>(
+      op, natural, buildConstant(b, op.getType(), llvm::numbers::log10e));
   return success();
 }
 
@@ -161,6 +173,7 @@ struct ExpandMathPass : moe::impl::ExpandMathPassBase<ExpandMathPass> {
     RewritePatternSet patterns(&getContext());
     populateMathAlgebraicSimplificationPatterns(patterns);
     patterns.add(expandPower, /*benefit=*/0);
+    patterns.add(expandLog10);
     math::populateExpansionPatterns(patterns,
                                     {"acosh", "atanh", "clampf", "cosh", "exp2",
                                      "fpowi", "round", "sinh", "tan"});

@@ -170,7 +170,8 @@ class Function:
         def indices(tensor):
             if len(tensor.shape) == 1:
                 return "r" if tensor.shape[0] == inputs[0].shape[0] else "c"
-            return "r, c" if tensor.shape[1] == inputs[0].shape[1] else "r, 0"
+            spans = tensor.shape[1] == inputs[0].shape[1] and not (reduces and tensor is out)
+            return "r, c" if spans else "r, 0"
 
         def widen(name, dtype):
             return name if dtype == "f32" else self.emit(f"arith.extf {name} : {dtype} to f32")

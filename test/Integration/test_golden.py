@@ -22,7 +22,7 @@ def import_case(tool, case, folder):
 def load_case(case):
     """Gives the recorded tensors, with the batch and the sequence as one axis of tokens."""
     tensors = load_file(GOLDEN / f"{case}.safetensors")
-    for name in ("input", "expected.output"):
+    for name in ("input", "expected.output", "grad_output", "expected.grad.input"):
         tensors[name] = tensors[name].reshape(-1, tensors[name].shape[-1])
     return tensors
 
@@ -52,6 +52,19 @@ def test_output(case, options, tool, moe_run, tmp_path):
     layer = import_case(tool, case, tmp_path)
     results = moe_run(layer, {"x": tensors["input"]}, *options, weights=tmp_path)
     assert_matches(results["y"], tensors["expected.output"])
+
+
+@pytest.mark.parametrize("case", CONFIGS)
+def test_gradients(case, tool, moe_run, tmp_path):
+    tensors = load_case(case)
+    inputs = {"x": tensors["input"], "grad.y": tensors["grad_output"]}
+    results = moe_run(import_case(tool, case, tmp_path), inputs, "--grad", weights=tmp_path)
+    assert_matches(results.pop("y"), tensors["expected.output"])
+    assert_matches(results.pop("grad.x"), tensors.pop("expected.grad.input"))
+    for name, expected in tensors.items():
+        if name.startswith("expected.grad."):
+            assert_matches(results.pop(name.replace("expected.grad", "grad.state")), expected)
+    assert all("correction_bias" in name and not rest.any() for name, rest in results.items())
 
 
 @pytest.mark.parametrize("case", CONFIGS)

@@ -111,12 +111,9 @@ func.func @dense_product_reads_through_casts_and_transposes(
 
 // The stage skips dead rows, so they are zeroed before exp can see them.
 // CHECK-LABEL: func @returned_dead_rows_are_masked(
-// CHECK:         moe.matmul_stage
+// CHECK:         moe.matmul_stage {{.*}} zero_dead_rows
 // CHECK-NOT:       math.exp
 // CHECK:         moe.row_stage
-// CHECK:           arith.addi
-// CHECK:         moe.row_stage
-// CHECK:           arith.select
 // CHECK:           math.exp
 func.func @returned_dead_rows_are_masked(
     %rows: !x, %w: tensor<4x24x16xbf16>, %counts: tensor<4xi32>) -> !half {

@@ -42,7 +42,9 @@ struct AllowApproximationsPass
   void runOnOperation() override {
     SetVector<Operation *> selecting = findSelectingOps(getOperation());
     getOperation().walk([&](Operation *op) {
-      if (isa<linalg::GenericOp, MatmulStageOp>(op) && !selecting.contains(op))
+      auto stage = dyn_cast<MatmulStageOp>(op);
+      if (stage ? !stage.getBatchInvariant()
+                : isa<linalg::GenericOp>(op) && !selecting.contains(op))
         allowApproximations(op->getRegion(0));
     });
   }

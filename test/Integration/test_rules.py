@@ -1,0 +1,152 @@
+"""Each rule of differentiation, alone and in random graphs, against differences."""
+
+import math
+import os
+
+import numpy as np
+import pytest
+from differences import assert_gradients
+from graphs import Graph
+from ir_builder import Function, Scalar
+
+# $MOE_RANDOM_GRAPHS asks for a longer run.
+SEEDS = range(int(os.environ.get("MOE_RANDOM_GRAPHS", "10")))
+
+
+@pytest.mark.parametrize(("target", "seed"), [("cpu", seed) for seed in SEEDS] + [("cuda", 100)])
+def test_random_graph(moe_run, seed):
+    graph = Graph(seed, steps=12)
+    tensors = graph.random(tokens=[19, 1, 45][seed % 3])
+    policy = ["elementwise", "none", "activation"][seed // 3 % 3]
+    options = ["--defer-weight-gradients"] * (seed % 2)
+    results = moe_run(graph.ir, tensors, "--grad", f"--recompute={policy}", *options)
+    assert_gradients(graph.evaluate, tensors, results)
+
+
+UNARY = {
+    "absf": np.abs, "acos": np.arccos, "asin": np.arcsin, "atan": np.arctan, "atanh": np.arctanh,
+    "cbrt": np.cbrt, "ceil": np.ceil, "cos": np.cos, "cosh": np.cosh, "erf": np.vectorize(math.erf),
+    "erfc": np.vectorize(math.erfc), "exp": np.exp, "exp2": np.exp2, "expm1": np.expm1,
+    "floor": np.floor, "log": np.log, "log10": np.log10, "log1p": np.log1p, "log2": np.log2,
+    "rsqrt": lambda x: x**-0.5, "sin": np.sin, "sinh": np.sinh, "sqrt": np.sqrt, "tan": np.tan,
+    "tanh": np.tanh,
+}  # fmt: skip
+BINARY = {
+    "arith.maximumf": np.maximum, "arith.minimumf": np.minimum, "arith.maxnumf": np.fmax,
+    "arith.minnumf": np.fmin, "math.atan2": np.arctan2, "math.copysign": np.copysign,
+    "math.powf": np.power,
+}  # fmt: skip
+
+
+def raw(a, text):
+    return Scalar(a.function, a.function.emit(text))
+
+
+def branch(a, b):
+    test = a.function.emit(f"arith.cmpf olt, {a.name}, {b.name} : f32")
+    then = f"%t = arith.mulf {a.name}, {b.name} : f32 scf.yield %t : f32"
+    return raw(a, f"scf.if {test} -> f32 {{ {then} }} else {{ scf.yield {b.name} : f32 }}")
+
+
+def cube(a, b):
+    three = a.function.emit("arith.constant 3 : i32")
+    return raw(a, f"math.fpowi {a.name}, {three} : f32, i32") * b
+
+
+def clamp(a, b):
+    return raw(a, f"math.clampf {b.name} to [{(-a).name}, {a.name}] : f32")
+
+
+SCALAR_CASES = {
+    **{n: (lambda a, b, n=n: a.math(n) * b, lambda a, b, f=f: f(a) * b) for n, f in UNARY.items()},
+    **{n: (lambda a, b, n=n: a.apply(n, b), f) for n, f in BINARY.items()},
+    "acosh": (lambda a, b: (a + 1).math("acosh") * b, lambda a, b: np.arccosh(a + 1) * b),
+    "fma": (lambda a, b: a.math("fma", b, a), lambda a, b: a * b + a),
+    "fpowi": (cube, lambda a, b: a**3 * b),
+    "clampf": (clamp, lambda a, b: np.clip(b, -a, a)),
+    "branch": (branch, lambda a, b: np.where(a < b, a * b, b)),
+}
+
+
+@pytest.mark.parametrize("target", ["cpu"])
+def test_scalar_rules(moe_run):
+    function, rng, tensors, results = Function(), np.random.default_rng(0), {}, {}
+    for name, (emit, _) in SCALAR_CASES.items():
+        a, b = (function.argument(f"{name}.{side}", (4, 8), "f32") for side in "ab")
+        results[name] = function.map(emit, "f32", a, b)
+        for tensor, least in [(f"{name}.a", 0.1), (f"{name}.b", -0.9), (f"grad.{name}", -1)]:
+            tensors[tensor] = rng.uniform(least, 0.9, (4, 8)).astype(np.float32)
+
+    def evaluate(point):
+        return {n: f(point[f"{n}.a"], point[f"{n}.b"]) for n, (_, f) in SCALAR_CASES.items()}
+
+    assert_gradients(evaluate, tensors, moe_run(function.finish(**results), tensors, "--grad"))
+
+
+@pytest.mark.parametrize("target", ["cpu"])
+def test_ties_share_a_gradient_and_relu_has_none_at_zero(moe_run):
+    function = Function()
+    a, b, c = (function.argument(name, (1, 3), "f32") for name in "abc")
+    y = function.map(lambda a, b, c: a.at_least(b) + c.at_least(0), "f32", a, b, c)
+    values = np.array([[-1, 0, 1]], np.float32)
+    tensors = {"a": values, "b": -values, "c": values, "grad.y": np.ones_like(values)}
+    results = moe_run(function.finish(y=y), tensors, "--grad")
+    gradients = [results[f"grad.{name}"].ravel().tolist() for name in "abc"]
+    assert gradients == [[0, 0.5, 1], [1, 0.5, 0], [0, 0, 1]]
+
+
+TENSOR_OPS = """
+!w = tensor<3x8x6xf32>
+!half = tensor<3x4x6xf32>
+func.func @f(%w: !w {moe.name = "w"}, %x: tensor<5x6xf32> {moe.name = "x"},
+    %z: tensor<5x4xf32> {moe.name = "z"}, %scale: tensor<f32> {moe.name = "scale"},
+    %counts: tensor<3xi32> {moe.name = "counts"})
+    -> (!half {moe.name = "grouped"}, tensor<4x6xf32> {moe.name = "dense"},
+        tensor<5x12xf32> {moe.name = "joined"}, tensor<6xf32> {moe.name = "row"}) {
+  %top = tensor.extract_slice %w[0, 0, 0] [3, 4, 6] [1, 1, 1] : !w to !half
+  %bottom = tensor.extract_slice %w[0, 4, 0] [3, 4, 6] [1, 1, 1] : !w to !half
+  %outer = moe.outer_product %z, %x : tensor<5x4xf32>, tensor<5x6xf32>
+      groups(%counts : tensor<3xi32>) -> !half
+  %product = arith.mulf %top, %outer : !half
+  %grouped = arith.subf %product, %bottom : !half
+  %dense = moe.outer_product %z, %x : tensor<5x4xf32>, tensor<5x6xf32> -> tensor<4x6xf32>
+
+  %factor = tensor.extract %scale[] : tensor<f32>
+  %factors = tensor.splat %factor : tensor<5x6xf32>
+  %scaled = arith.mulf %x, %factors : tensor<5x6xf32>
+  %soft = linalg.softmax dimension(1) ins(%scaled : tensor<5x6xf32>)
+      outs(%x : tensor<5x6xf32>) -> tensor<5x6xf32>
+  %live = moe.zero_dead_rows %x groups %counts : tensor<5x6xf32>, tensor<3xi32>
+  %joined = moe.join interleaved %soft, %live : tensor<5x6xf32>
+
+  %flat = tensor.collapse_shape %x [[0, 1]] : tensor<5x6xf32> into tensor<30xf32>
+  %tall = tensor.expand_shape %flat [[0, 1]] output_shape [15, 2]
+      : tensor<30xf32> into tensor<15x2xf32>
+  %row = tensor.extract_slice %tall[2, 1] [6, 1] [2, 1] : tensor<15x2xf32> to tensor<6xf32>
+  return %grouped, %dense, %joined, %row : !half, tensor<4x6xf32>, tensor<5x12xf32>, tensor<6xf32>
+}
+"""
+
+
+def evaluate_tensor_ops(point):
+    w, x, z = point["w"], point["x"], point["z"]
+    outer = np.stack([z[rows].T @ x[rows] for rows in (slice(0, 3), slice(0), slice(3, 4))])
+    soft = np.exp(x * point["scale"])
+    soft /= soft.sum(1, keepdims=True)
+    return {
+        "grouped": w[:, :4] * outer - w[:, 4:],
+        "dense": z.T @ x,
+        "joined": np.stack([soft, x * (np.arange(5) < 4)[:, None]], 2).reshape(5, 12),
+        "row": x.reshape(15, 2)[2:14:2, 1],
+    }
+
+
+def test_tensor_rules(moe_run):
+    rng = np.random.default_rng(0)
+    shapes = {"w": (3, 8, 6), "x": (5, 6), "z": (5, 4), "scale": ()}
+    tensors = {name: rng.standard_normal(shape, np.float32) for name, shape in shapes.items()}
+    for name, value in evaluate_tensor_ops(tensors).items():
+        tensors[f"grad.{name}"] = rng.standard_normal(value.shape, np.float32)
+    tensors["counts"] = np.array([3, 0, 1], np.int32)
+    results = moe_run(TENSOR_OPS, tensors, "--grad", "--check")
+    assert_gradients(evaluate_tensor_ops, tensors, results)
