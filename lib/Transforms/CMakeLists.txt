@@ -36,6 +36,7 @@ moe_add_library(MoETransforms
   Training/Saving.cpp
   Training/ScalarRules.cpp
   Training/Split.cpp
+  Training/Spread.cpp
   Training/ViewRules.cpp
   Views.cpp
   WidenArithmetic.cpp

@@ -53,7 +53,8 @@ public:
 
   /// Whether the members read each other only element for element.
   bool isPossible();
-  void apply();
+  /// With `keepsRoundings`, no element passes between members unrounded.
+  void apply(bool keepsRoundings);
 
 private:
   struct Read {
@@ -124,7 +125,7 @@ bool Fusion::isPossible() {
   });
 }
 
-void Fusion::apply() {
+void Fusion::apply(bool keepsRoundings) {
   SmallVector<Operation *> members = getMembersInOrder();
   IRRewriter rewriter(members.back());
   StageOperands operands(stages.front());
@@ -144,6 +145,11 @@ void Fusion::apply() {
         kept.push_back(result);
   }
 
+  auto pass = [&](Value element) -> Value {
+    if (!keepsRoundings || !isNarrow(element.getType()))
+      return element;
+    return RoundedOp::create(rewriter, op.getLoc(), element);
+  };
   // Every input has its place by now, so `addInput` only finds it.
   auto epilogue = [&](ValueRange sums, ValueRange ins) {
     llvm::SmallDenseMap<Value, SmallVector<Value>> elements;
@@ -156,7 +162,7 @@ void Fusion::apply() {
       for (Read read : getReads(member))
         arguments.push_back(
             !read.tensor       ? nullptr
-            : isInternal(read) ? elements[read.tensor].front()
+            : isInternal(read) ? pass(elements[read.tensor].front())
                                : ins[operands.addInput(read.tensor, read.map)]);
       SmallVector<Value> yielded =
           inlineBody(rewriter, member->getRegion(0).front(), arguments);
@@ -197,16 +203,9 @@ static bool feedsRowStage(MatmulStageOp stage) {
   });
 }
 
-static bool fuseFirstPossible(MutableArrayRef<Fusion> choices) {
-  auto *chosen = llvm::find_if(choices, std::mem_fn(&Fusion::isPossible));
-  if (chosen != choices.end())
-    chosen->apply();
-  return chosen != choices.end();
-}
-
 /// Prefers two stages that can share a kernel, and then the last to run, so
 /// that the other inputs are ready when it does.
-static bool fuseReader(linalg::GenericOp op) {
+static SmallVector<Fusion> listProducers(linalg::GenericOp op) {
   SmallVector<MatmulStageOp> stages;
   for (Value input : op.getInputs())
     if (auto stage = input.getDefiningOp<MatmulStageOp>();
@@ -221,14 +220,14 @@ static bool fuseReader(linalg::GenericOp op) {
         choices.push_back({op, {a, b}});
   for (MatmulStageOp stage : llvm::reverse(stages))
     choices.push_back({op, stage});
-  return fuseFirstPossible(choices);
+  return choices;
 }
 
 /// An op that computes one of an epilogue's inputs, or that reads one too, is
 /// done while those elements are in registers.
-static bool fuseNeighbour(linalg::GenericOp op) {
+static SmallVector<Fusion> listNeighbours(linalg::GenericOp op) {
   if (!hasPlainBody(op))
-    return false;
+    return {};
   SmallVector<Value> shared{op.getResult(0)};
   for (OpOperand *input : op.getDpsInputOperands())
     if (op.getMatchingIndexingMap(input).isIdentity())
@@ -245,7 +244,7 @@ static bool fuseNeighbour(linalg::GenericOp op) {
                     showsDeadRows(op.getResult(0), stage.getCounts())))
       choices.push_back({op, stage});
   }
-  return fuseFirstPossible(choices);
+  return choices;
 }
 
 /// Goes in the order of the program, so that an op finds all its inputs fused.
@@ -253,9 +252,20 @@ static bool sweep(Operation *root, bool withNeighbours) {
   SmallVector<linalg::GenericOp> ops;
   root->walk([&](linalg::GenericOp op) { ops.push_back(op); });
   bool changed = false;
-  for (linalg::GenericOp op : ops)
-    if (canBeEpilogue(op) && !op->use_empty())
-      changed |= fuseReader(op) || (withNeighbours && fuseNeighbour(op));
+  for (linalg::GenericOp op : ops) {
+    if (!canBeEpilogue(op) || op->use_empty())
+      continue;
+    SmallVector<Fusion> choices = listProducers(op);
+    if (withNeighbours)
+      choices.append(listNeighbours(op));
+    auto *chosen = llvm::find_if(choices, std::mem_fn(&Fusion::isPossible));
+    if (chosen == choices.end())
+      continue;
+    // Which ops are neighbours depends on what a backward pass recomputes, and
+    // that must change no bit.
+    chosen->apply(/*keepsRoundings=*/withNeighbours);
+    changed = true;
+  }
   return changed;
 }
 

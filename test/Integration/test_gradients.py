@@ -76,10 +76,10 @@ def test_gradients_of_other_structures(moe_run, layer):
     ("target", "layer"),
     [
         ("cpu", replace(ALIGNED, shared_width=32, bias=True, residual=True)),
-        ("cpu", replace(ODD, adapter_rank=4, projections="interleaved")),
+        ("cpu", replace(ODD, adapter_rank=4, projections="interleaved", dtype="f16")),
         ("cuda", replace(ALIGNED, projections="concatenated")),
     ],
-    ids=["cpu-bf16", "cpu-f32", "cuda-bf16"],
+    ids=["cpu-bf16", "cpu-f16", "cuda-bf16"],
 )
 def test_no_policy_changes_a_bit(moe_run, layer):
     tensors = draw(layer, 70)

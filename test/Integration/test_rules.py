@@ -80,7 +80,10 @@ def test_scalar_rules(moe_run):
     def evaluate(point):
         return {n: f(point[f"{n}.a"], point[f"{n}.b"]) for n, (_, f) in SCALAR_CASES.items()}
 
-    assert_gradients(evaluate, tensors, moe_run(function.finish(**results), tensors, "--grad"))
+    results = moe_run(function.finish(**results), tensors, "--grad", "--check")
+    for name, expected in evaluate(tensors).items():
+        np.testing.assert_allclose(results[name], expected, atol=1e-5, err_msg=name)
+    assert_gradients(evaluate, tensors, results)
 
 
 @pytest.mark.parametrize("target", ["cpu"])
@@ -150,3 +153,21 @@ def test_tensor_rules(moe_run):
     tensors["counts"] = np.array([3, 0, 1], np.int32)
     results = moe_run(TENSOR_OPS, tensors, "--grad", "--check")
     assert_gradients(evaluate_tensor_ops, tensors, results)
+
+
+@pytest.mark.parametrize(("target", "rows"), [("cpu", 2**22 + 9), ("cuda", 2100)])
+def test_combine_by_a_callers_slots(moe_run, rows):
+    """They repeat, skip rows, and differ in each of the digits by which they are sorted."""
+    function = Function()
+    arguments = [("rows", 1, "f32"), ("slots", 3, "i32"), ("weights", 3, "f32")]
+    y = function.combine(*(function.argument(n, (None, w), t) for n, w, t in arguments))
+    rng = np.random.default_rng(0)
+    slots = rng.choice([-1, 0, 1, 2048, 2049, rows - 9, rows - 1], (50, 3)).astype(np.int32)
+    shapes = {"rows": (rows, 1), "weights": (50, 3), "grad.y": (50, 1)}
+    tensors = {name: rng.integers(-9, 9, shape).astype("f4") for name, shape in shapes.items()}
+    results = moe_run(function.finish(y=y), tensors | {"slots": slots}, "--grad")
+    factors = tensors["grad.y"] * (slots >= 0)
+    expected = np.zeros(rows)
+    np.add.at(expected, slots, factors * tensors["weights"])
+    np.testing.assert_array_equal(results["grad.rows"][:, 0], expected)
+    np.testing.assert_array_equal(results["grad.weights"], factors * tensors["rows"][slots, 0])

@@ -116,7 +116,7 @@ private:
   GenericBuilder &b;
   linalg::GenericOp op;
   Adjoints &adjoints, scalars;
-  /// Lies outside the program. Its body grows more arguments, and the terms.
+  /// Is erased in the end. Its body grows more arguments, and the terms.
   OwningOpRef<linalg::GenericOp> copy;
   Block &body;
   GenericBuilder inside;
@@ -129,9 +129,10 @@ private:
 
 GenericRule::GenericRule(GenericBuilder &b, linalg::GenericOp op,
                          Adjoints &adjoints)
-    : b(b), op(op), adjoints(adjoints), scalars(&adjoints), copy(op.clone()),
-      body(*copy->getBody()), inside(op.getLoc(), body.getTerminator()),
-      tensors(op.getOperands()), maps(op.getIndexingMapsArray()) {
+    : b(b), op(op), adjoints(adjoints), scalars(&adjoints),
+      copy(cast<linalg::GenericOp>(b.clone(*op))), body(*copy->getBody()),
+      inside(op.getLoc(), body.getTerminator()), tensors(op.getOperands()),
+      maps(op.getIndexingMapsArray()) {
   for (auto [loop, size] : llvm::enumerate(op.getStaticLoopRanges())) {
     Value operand;
     unsigned axis;

@@ -5,28 +5,13 @@
 using namespace mlir;
 using namespace moe;
 
-/// Gathering and combining are each other's adjoint only along one routing.
-static RouteOp getRoute(Operation *op, Value indices) {
-  auto route = indices.getDefiningOp<RouteOp>();
-  if (!route)
-    op->emitOpError("has no rule of differentiation unless its indices come "
-                    "from a dispatch of as many rows, in the same function");
-  return route;
-}
-
-static int64_t countChoices(RouteOp route) {
-  return route.getIds().getType().getDimSize(1);
-}
-
 static LogicalResult differentiate(GenericBuilder &b, GatherOp op,
                                    Adjoints &adjoints) {
-  RouteOp route = getRoute(op, op.getSources());
-  if (!route)
-    return failure();
-  if (int64_t(op.getK()) != countChoices(route))
-    return op.emitOpError("has no rule of differentiation for k = ")
-           << op.getK() << " on routes of " << countChoices(route)
-           << " choices";
+  auto route = op.getSources().getDefiningOp<RouteOp>();
+  if (!route || route.getSlots().getType().getDimSize(1) != int64_t(op.getK()))
+    return op.emitOpError("has no rule of differentiation unless its sources "
+                          "come from a moe.route of ")
+           << op.getK() << " choices";
   Value d = adjoints.get(b, op), slots = route.getSlots();
   adjoints.add(op.getX(),
                [&] { return CombineOp::create(b, d, slots, op.getWeights()); });
@@ -37,33 +22,20 @@ static LogicalResult differentiate(GenericBuilder &b, GatherOp op,
 
 static LogicalResult differentiate(GenericBuilder &b, CombineOp op,
                                    Adjoints &adjoints) {
-  RouteOp route = getRoute(op, op.getSlots());
-  if (!route)
-    return failure();
-  Value d = adjoints.get(b, op);
-  adjoints.add(op.getRows(), [&] {
-    return GatherOp::create(b, d, route.getSources(), op.getWeights(),
-                            countChoices(route));
-  });
-  adjoints.add(op.getWeights(), [&] {
-    return RouteDotOp::create(b, d, op.getRows(), op.getSlots());
-  });
+  Value d = adjoints.get(b, op), rows = op.getRows(), slots = op.getSlots();
+  adjoints.add(
+      rows, [&] { return spreadToRows(b, d, slots, op.getWeights(), rows); });
+  adjoints.add(op.getWeights(),
+               [&] { return RouteDotOp::create(b, d, rows, slots); });
   return success();
 }
 
 static LogicalResult differentiate(GenericBuilder &b, RouteDotOp op,
                                    Adjoints &adjoints) {
-  RouteOp route = getRoute(op, op.getSlots());
-  if (!route)
-    return failure();
-  Value d = adjoints.get(b, op);
-  adjoints.add(op.getX(), [&] {
-    return CombineOp::create(b, op.getRows(), op.getSlots(), d);
-  });
-  adjoints.add(op.getRows(), [&] {
-    return GatherOp::create(b, op.getX(), route.getSources(), d,
-                            countChoices(route));
-  });
+  Value d = adjoints.get(b, op), rows = op.getRows(), slots = op.getSlots();
+  adjoints.add(op.getX(), [&] { return CombineOp::create(b, rows, slots, d); });
+  adjoints.add(rows,
+               [&] { return spreadToRows(b, op.getX(), slots, d, rows); });
   return success();
 }
 

@@ -156,11 +156,11 @@ void moe::moveRouteWeights(ArrayRef<Operation *> ops) {
             .Case(
                 [&](OuterProductOp outer) { return weighOtherSide(b, outer); })
             .Case([&](RouteDotOp dot) -> Value {
+              auto route = dot.getSlots().getDefiningOp<RouteOp>();
               // Rows that the backward pass computes are at hand anyway.
-              if (gradients.contains(dot.getRows().getDefiningOp()))
+              if (!route || gradients.contains(dot.getRows().getDefiningOp()))
                 return nullptr;
-              return buildDot(b, dot.getX(), dot.getRows(),
-                              dot.getSlots().getDefiningOp<RouteOp>());
+              return buildDot(b, dot.getX(), dot.getRows(), route);
             })
             .Default(Value());
     if (!better)

@@ -56,6 +56,11 @@ mlir::Value convertTensor(GenericBuilder &b, mlir::Value tensor,
 mlir::Value buildOnes(GenericBuilder &b, mlir::Value like, int64_t width,
                       mlir::Type element);
 
+/// The adjoint of a combine: a tensor like `rows`, each the sum of the tokens
+/// of `x` whose `slots` name it, times their optional `weights`.
+mlir::Value spreadToRows(GenericBuilder &b, mlir::Value x, mlir::Value slots,
+                         mlir::Value weights, mlir::Value rows);
+
 /// Turns the gradients of slices of one tensor into terms of its own shape.
 llvm::SmallVector<mlir::Value>
 assembleSlices(GenericBuilder &b, llvm::ArrayRef<Adjoints::SliceTerm> terms);
