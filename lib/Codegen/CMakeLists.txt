@@ -38,14 +38,17 @@ moe_add_library(MoECodegen
   NVIDIA/FactorCopy.cpp
   NVIDIA/Groups.cpp
   NVIDIA/Handover.cpp
+  NVIDIA/Hopper/Boxes.cpp
   NVIDIA/Hopper/CostModel.cpp
   NVIDIA/Hopper/Epilogue.cpp
+  NVIDIA/Hopper/EpilogueInputs.cpp
   NVIDIA/Hopper/Instructions.cpp
   NVIDIA/Hopper/Matmul.cpp
   NVIDIA/Hopper/OuterProduct.cpp
   NVIDIA/Hopper/OuterQueue.cpp
   NVIDIA/Hopper/Plan.cpp
   NVIDIA/Hopper/Product.cpp
+  NVIDIA/Hopper/ResultWriter.cpp
   NVIDIA/Hopper/Ring.cpp
   NVIDIA/Hopper/Stage.cpp
   NVIDIA/Hopper/Summation.cpp

@@ -218,7 +218,7 @@ class Module:
 
     def describe(self, buffer):
         sizes = c_int64 * len(buffer.shape)
-        strides = sizes(buffer.row_stride, 1) if buffer.row_stride else None
+        strides = sizes(buffer.row_stride, 1) if buffer.row_stride is not None else None
         dtype, shape = to_dlpack(buffer.dtype), sizes(*buffer.shape)
         return DLTensor(buffer.address, self.device, len(shape), dtype, shape, strides, 0)
 

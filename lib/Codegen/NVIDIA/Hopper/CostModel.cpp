@@ -18,7 +18,8 @@ static constexpr double usableCacheBytes = 36e6;
 /// A block sums this many rows of a band at once, in this time.
 static constexpr double summedRows = 64, summingTime = 0.9;
 static constexpr double launchTime = 2, unchainedLaunchTime = 8;
-/// For each element of a result, when both consumers share the work.
+/// For each element of a result or of a fetched input, when both consumers
+/// share the work.
 static constexpr double storeTime = 50e-6, instructionTime = 8e-6;
 static constexpr double stagingTime = 100e-6, lookupTime = 600e-6;
 
@@ -65,7 +66,10 @@ static void addWork(TileWork &work, const Stage &stage, const Plan &plan,
                      (tensorRate / multiprocessors);
   work.loadedBytes +=
       columnTiles * 2 * depth * (plan.columns + (loadsRows ? liveRows : 0));
-  double elementTime = storeTime + instructionTime * stage.epilogueWork +
+  size_t matrices = stage.op.getBody()->getTerminator()->getNumOperands() +
+                    stage.boxedInputs.size();
+  double elementTime = storeTime * double(matrices) +
+                       instructionTime * stage.epilogueWork +
                        (stage.looksUp ? lookupTime : 0);
   if (plan.style == Plan::Decode || !stage.finishesInRegisters)
     elementTime += stagingTime;
@@ -74,11 +78,21 @@ static void addWork(TileWork &work, const Stage &stage, const Plan &plan,
 }
 
 static double getWeightBytes(const Stage &stage, const Groups &groups) {
-  return 2 * groups.active * double(stage.products * stage.depth * stage.width);
+  return 2 * groups.active * double(stage.op.getWeights().size()) *
+         double(stage.depth * stage.width);
+}
+
+static double getLhsBytes(const Stage &stage, double rows) {
+  return 2 * rows * double(stage.allLhs.size()) * double(stage.depth);
+}
+
+static double getBytes(const Stage &stage, llvm::ArrayRef<BoxedMatrix> matrices,
+                       double rows) {
+  return 2 * rows * double(stage.width * countBoxes(matrices));
 }
 
 static double getResultBytes(const Stage &stage, double rows) {
-  return rows * double(stage.width * sizeOf(stage.result));
+  return getBytes(stage, stage.boxedResults, rows);
 }
 
 /// What passes between two kernels stays in L2 if it fits.
@@ -91,7 +105,7 @@ static double getSummedBytes(const Stage &stage, const Plan &plan,
                              const Groups &groups) {
   double waves = std::min(std::ceil(groups.rows / double(plan.waveRows)),
                           double(plan.getMostWaves(stage)));
-  double lhsBytes = groups.rows * double(stage.depth) * 2;
+  double lhsBytes = getLhsBytes(stage, groups.rows);
   double resultBytes = getResultBytes(stage, groups.rows);
   double bands = double(plan.getColumnTiles(stage));
   // One band is being stored while the last is summed. Some rows are made a
@@ -125,14 +139,16 @@ double nvidia::hopper::estimateTime(const Stage &stage, const Plan &plan,
   double columnTiles = double(plan.getColumnTiles(stage));
   double tiles = groups.countTiles(plan.rows), time = launchTime;
   double bytes = getWeightBytes(stage, groups) +
-                 getSpilled(rows * double(stage.depth) * 2);
+                 getSpilled(getLhsBytes(stage, rows)) +
+                 getBytes(stage, stage.boxedInputs, rows);
   if (plan.chained) {
     Stage next = *stage.getChainable();
     addWork(work, stage, plan, groups, columnTiles, /*loadsRows=*/true);
     addWork(work, next, plan, groups, double(plan.getColumnTiles(next)),
             /*loadsRows=*/false);
-    bytes +=
-        getWeightBytes(next, groups) + getSpilled(getResultBytes(next, rows));
+    bytes += getWeightBytes(next, groups) +
+             getSpilled(getResultBytes(stage, rows) - getLhsBytes(next, rows) +
+                        getResultBytes(next, rows));
   } else {
     addWork(work, stage, plan, groups, 1, /*loadsRows=*/true);
     tiles *= columnTiles;

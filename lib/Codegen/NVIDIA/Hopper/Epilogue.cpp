@@ -1,5 +1,5 @@
-// An epilogue runs on the registers that hold the sums, a slab of 128-byte rows
-// at a time. One that is unfit for that runs on sums staged in shared memory.
+// An epilogue takes the registers that hold the sums, a run of 64 columns at a
+// time. One that is unfit for that takes sums staged in shared memory.
 
 #include "Epilogue.h"
 #include "../../Bodies.h"
@@ -10,185 +10,162 @@ using namespace moe;
 using namespace moe::nvidia;
 using namespace moe::nvidia::hopper;
 
-namespace {
-/// A thread's results in a slab of a warp's rows.
-class SlabResults {
-public:
-  SlabResults(Kernel &kernel, const Stage &stage, const WarpSums &tile,
-              int firstColumn);
-
-  void write(const SharedTile &slab) const;
-
-private:
-  // A piece is what a thread has of one row in 8 raw columns. Even pieces are
-  // in the upper 8 rows.
-  Val getRow(size_t piece) const { return lane / 4 + piece % 2 * 8; }
-  Val getColumn(size_t piece) const {
-    return (lane % 4 + piece / 2 * 4) * lanes;
-  }
-
-  KernelBuilder &kb;
-  Val lane;
-  int lanes;
-  Vals pieces;
-};
-} // namespace
-
-static int getSlabColumns(const Stage &stage) {
-  return slabRowBytes / int(sizeOf(stage.result));
+Epilogue::Epilogue(DeviceKernel &kernel, const Stage &stage, const Plan &plan,
+                   const WarpMemory &memory, std::optional<KeptRows> kept)
+    : kernel(kernel), kb(kernel.kb), stage(stage), plan(plan), warp(kb),
+      staging(memory.staging.data.as(kb.getF32Type())),
+      blocks(plan.getBlocks()),
+      runs(int(llvm::divideCeil(
+          std::min<int64_t>(plan.getResultColumns(stage), stage.width),
+          side))) {
+  if (plan.style == Plan::Decode || !stage.finishesInRegisters)
+    return;
+  inputs.emplace(kernel, stage, memory.inputs, memory.inputsArrived);
+  writer.emplace(kernel, stage, memory.staging, kept);
 }
 
-SlabResults::SlabResults(Kernel &kernel, const Stage &stage,
-                         const WarpSums &tile, int firstColumn)
-    : kb(kernel.kb), lane(getThreadIndex(kb) % warpSize),
-      lanes(stage.interleaved ? 1 : 2) {
-  size_t productSums = tile.sums.size() / stage.products;
-  for (int piece = 0; piece < getSlabColumns(stage) / 2 / lanes; ++piece) {
-    size_t first = size_t(firstColumn / lanes) + size_t(piece) * 2;
-    Vals sums;
-    for (size_t product = 0; product < size_t(stage.products); ++product)
-      sums.push_back(stage.interleaved
-                         ? tile.sums[first + product]
-                         : kb.fromLanes(tile.sums.slice(
-                               first + product * productSums, 2)));
-    // Past an edge, the epilogue's inputs come from the last place within it.
-    Val row = tile.rows.firstRow + min(getRow(piece), tile.rows.rows - 1);
-    Val column = tile.firstColumn + firstColumn + getColumn(piece);
-    if (stage.width % getSlabColumns(stage) != 0)
-      column = min(column, stage.width - lanes);
-    pieces.push_back(
-        emitEpilogue(kernel, stage.op, sums, {row, column, tile.rows.expert})
-            .front());
+void Epilogue::finishRows(const WarpTile &share,
+                          function_ref<Vals()> multiply) const {
+  if (stage.finishesInRegisters)
+    return finishInRegisters(share, multiply);
+  Vals sums = multiply();
+  size_t each = sums.size() / blocks;
+  for (int block = 0; block < blocks; ++block) {
+    Run first = share.getRun(block, 0);
+    kb.when(first.rows.rows > 0, [&] {
+      finishStaged(ArrayRef(sums).slice(block * each, each), first);
+    });
   }
 }
 
-void SlabResults::write(const SharedTile &slab) const {
-  int64_t elementBytes = sizeOf(slab.data.element);
-  if (lanes == 1 || elementBytes != 2) {
-    for (auto [piece, value] : llvm::enumerate(pieces))
-      slab.at(getRow(piece), getColumn(piece))
-          .store(value, lanes * elementBytes);
+void Epilogue::forEachRun(ArrayRef<Val> sums, RunVisitor visit) const {
+  size_t parts = stage.interleaved ? 1 : stage.products;
+  size_t partSums = sums.size() / blocks / parts;
+  size_t runSums = stage.products * side / 2, each = runSums / parts;
+  Vals inOrder;
+  for (int block = 0; block < blocks; ++block)
+    for (int run = 0; run < runs; ++run)
+      for (size_t part = 0; part < parts; ++part)
+        llvm::append_range(
+            inOrder,
+            sums.slice((block * parts + part) * partSums + run * each, each));
+
+  if (stage.hasShortEpilogue()) {
+    for (int i = 0; i < blocks * runs; ++i)
+      visit(i / runs, i % runs, ArrayRef(inOrder).slice(i * runSums, runSums));
     return;
   }
-  for (size_t first = 0; first < pieces.size(); first += 4)
-    storeMatrices(
-        slab.at(lane % 16, lane / 16 * 8 + first * 4),
-        llvm::map_to_vector(ArrayRef(pieces).slice(first, 4), [&](Val pair) {
-          return kb.bitcast(pair, kb.getI32Type());
-        }));
-}
-
-/// Calls `finish` with the offset of each run of `columns` result columns that
-/// starts within the result.
-static void forEachRun(KernelBuilder &kb, const Stage &stage,
-                       const WarpSums &tile, int columns,
-                       function_ref<void(int)> finish) {
-  int64_t all = int64_t(tile.sums.size()) * 2 / stage.products;
-  int64_t inLastTile = (stage.width - 1) % all + 1;
-  for (int first = 0; first < std::min(all, stage.width); first += columns)
-    kb.when(first < inLastTile ? 1 : tile.firstColumn + first < stage.width,
-            [&] { finish(first); });
-}
-
-void hopper::keepResult(Kernel &kernel, const Stage &stage,
-                        const WarpSums &tile, const KeptRows &kept,
-                        Val firstRow) {
-  forEachRun(kernel.kb, stage, tile, side, [&](int first) {
-    SlabResults(kernel, stage, tile, first)
-        .write({kept.at(firstRow, tile.firstColumn + first), warpRows, side});
+  // Registers cannot be indexed, so the later sums move down after each run.
+  kb.loop(blocks * runs, inOrder, [&](Val i, Vals left) {
+    visit(i / runs, i % runs, ArrayRef(left).take_front(runSums));
+    std::copy(left.begin() + runSums, left.end(), left.begin());
+    return left;
   });
 }
 
-ResultWriter::ResultWriter(DeviceKernel &kernel, const Stage &stage,
-                           const Plan &plan, int stagingBytes)
-    : kernel(kernel), kb(kernel.kb), stage(stage), plan(plan), warp(kb),
-      boxes(stagingBytes / SharedLayout::boxBytes),
-      nextBox(kb.variable(kb.i32(0))) {
-  MatmulStageOp op = stage.op;
-  if (plan.style != Plan::Decode && stage.finishesInRegisters)
-    resultMap = kernel.passMap({.data = kernel.host.getData(op.getResult(0)),
-                                .columns = stage.width,
-                                .rows = kernel.host.getRows(op.getResult(0)),
-                                .rowStride = stage.width,
-                                .boxRows = warpRows});
+void Epilogue::whenLive(const Run &run, function_ref<void()> body) const {
+  Val isLive = run.rows.rows > 0;
+  if (stage.width % (int64_t(runs) * side) != 0)
+    isLive = isLive & (run.firstColumn < stage.width);
+  kb.when(isLive, body);
 }
 
-void ResultWriter::storeSlab(const SharedTile &slab, const RowTile &rows,
-                             Val column) const {
-  auto storeWhole = [&] {
-    onLeader(kb, [&] {
-      storeBox(resultMap, {column, rows.firstRow, 0}, slab.data);
-    });
-  };
-  // A box would run on into the next group.
-  auto storeLastOfGroup = [&] {
-    int lanes = slab.getChunkElements(), chunks = slab.columns / lanes;
-    kb.forEach({warp.thread, rows.rows * chunks, warpSize}, [&](Val i) {
-      Val r = i / chunks, c = i % chunks * lanes;
-      kb.when(column + c < stage.width, [&] {
-        kernel.getTensor(stage.op.getResult(0))
-            .store({rows.firstRow + r, column + c},
-                   slab.at(r, c).load(lanes, SharedTile::chunkBytes));
+void Epilogue::request(const Run &run) const {
+  whenLive(run, [&] { inputs->request(run.rows.firstRow, run.firstColumn); });
+}
+
+void Epilogue::finishInRegisters(const WarpTile &share,
+                                 function_ref<Vals()> multiply) const {
+  request(share.getRun(0, 0));
+  // A thread has two rows in each block.
+  SmallVector<Vals> ofRows;
+  for (int i = 0; i < 2 * blocks; ++i) {
+    Val row = share.firstRow + i / 2 * side + getPieceRow(warp, i);
+    ofRows.push_back(
+        inputs->loadRow(share.tile.firstRow + min(row, share.tile.rows - 1),
+                        share.tile.expert));
+  }
+
+  forEachRun(multiply(), [&](Val block, Val number, ArrayRef<Val> sums) {
+    Run run = share.getRun(block, number);
+    whenLive(run, [&] {
+      SmallVector<Vals> fetched = inputs->take();
+      Val isLast = (run.firstColumn + side >= stage.width) |
+                   equal(kb.i32(number), runs - 1);
+      Val nextBlock = select(isLast, block + 1, block);
+      kb.when(nextBlock < blocks, [&] {
+        request(share.getRun(nextBlock, select(isLast, 0, number + 1)));
       });
+      for (auto [i, input] : llvm::enumerate(stage.rowInputs))
+        for (int half = 0; half < 2; ++half)
+          fetched[input].push_back(select(equal(block, 0), ofRows[half][i],
+                                          ofRows.end()[half - 2][i]));
+      writer->write(
+          [&](size_t piece) { return evaluate(piece, sums, fetched, run); },
+          run);
     });
-  };
-  kb.when(equal(rows.rows, warpRows), storeWhole, storeLastOfGroup);
-  commitStores(kb); // Even with no store, so that groups count slabs.
-}
-
-void ResultWriter::writeRows(const WarpSums &tile, Ptr staging) const {
-  if (!stage.finishesInRegisters)
-    return writeStaged(tile, staging);
-  int columns = getSlabColumns(stage);
-  forEachRun(kb, stage, tile, columns, [&](int first) {
-    SlabResults results(kernel, stage, tile, first);
-    Val box = nextBox.load();
-    nextBox.store((box + 1) % boxes);
-    SharedTile slab{(staging + box * SharedLayout::boxBytes).as(stage.result),
-                    warpRows, columns};
-    awaitStoreSources(kb, boxes - 1);
-    warp.synchronize();
-    results.write(slab);
-    fenceSharedProxy(kb);
-    warp.synchronize();
-    storeSlab(slab, tile.rows, tile.firstColumn + first);
   });
 }
 
-void ResultWriter::writeStaged(const WarpSums &tile, Ptr staging) const {
-  constexpr int rawColumns = SharedLayout::stagedColumns;
-  StagedSums staged{staging.as(kb.getF32Type()), SharedLayout::stagedPitch,
+/// Gives what a piece yields. `fetched` has, for each of `ins`, its pieces,
+/// a value for each of the thread's two rows, or nothing.
+Vals Epilogue::evaluate(size_t piece, ArrayRef<Val> sums,
+                        ArrayRef<Vals> fetched, const Run &run) const {
+  MatmulStageOp op = stage.op;
+  int lanes = stage.getLanes();
+  Vals arguments;
+  for (size_t product = 0; product < size_t(stage.products); ++product)
+    arguments.push_back(kb.fromLanes(sums.slice(
+        piece * 2 + product * (stage.interleaved ? 1 : side / 2), lanes)));
+  // Past an edge, loads go to the last place within it.
+  Val row = min(getPieceRow(warp, piece), run.rows.rows - 1);
+  Val column = run.firstColumn + getPieceColumn(warp, piece, lanes);
+  if (stage.width % side != 0)
+    column = min(column, stage.width - lanes);
+  Position position = getEpiloguePosition(
+      kernel, op, {run.rows.firstRow + row, column, run.rows.expert}, lanes);
+  for (auto [input, map, values] :
+       llvm::zip_equal(op.getIns(), op.getIndexingMapsArray(), fetched))
+    arguments.push_back(values.empty()
+                            ? position.load(kernel.getTensor(input), map)
+                            : values[piece % values.size()]);
+  return emitBody(kernel, *op.getBody(), arguments, position);
+}
+
+void Epilogue::finishStaged(ArrayRef<Val> sums, const Run &first) const {
+  int rawColumns = SharedLayout::getStagedColumns(stage);
+  StagedSums staged{staging, SharedLayout::getStagedPitch(stage),
                     rawColumns / int(stage.products), stage.interleaved,
                     // The other sums leave few registers for long arithmetic.
                     /*mostLanes=*/stage.looksUp ? 8 : 2};
   int parts = stage.interleaved ? 1 : int(stage.products);
-  int partColumns = rawColumns / parts, runs = plan.columns / rawColumns;
-  auto stageRun = [&](int run) {
+  int partColumns = rawColumns / parts, steps = plan.columns / rawColumns;
+  auto stageSums = [&](int step) {
     for (int column = 0; column < rawColumns; column += 8) {
-      int raw = (column / partColumns * runs + run) * partColumns +
+      int raw = (column / partColumns * steps + step) * partColumns +
                 column % partColumns;
       for (int half = 0; half < 2; ++half)
-        staged.at(warp.thread / 4 + half * 8, warp.thread % 4 * 2 + column)
-            .store(kb.fromLanes(tile.sums.slice(raw / 2 + half * 2, 2)), 8);
+        staged
+            .at(getPieceRow(warp, half), getPieceColumn(warp, half, 2) + column)
+            .store(kb.fromLanes(sums.slice(raw / 2 + half * 2, 2)), 8);
     }
   };
   // A loop, so that there is one copy of a long epilogue.
-  Val left = ceilDiv(stage.width - tile.firstColumn, staged.columns);
-  kb.forEach(min(left, runs), [&](Val run) {
-    kb.specialize(run, 0, runs - 1, stageRun);
+  Val left = ceilDiv(stage.width - first.firstColumn, staged.columns);
+  kb.forEach(min(left, steps), [&](Val step) {
+    kb.specialize(step, 0, steps - 1, stageSums);
     warp.synchronize();
-    staged.finish(kernel, stage.op, tile.rows,
-                  tile.firstColumn + run * staged.columns, warp.thread,
+    staged.finish(kernel, stage.op, first.rows,
+                  first.firstColumn + step * staged.columns, warp.thread,
                   warpSize);
     warp.synchronize();
   });
 }
 
-void ResultWriter::writeTransposed(ArrayRef<Val> sums, const RowTile &rows,
-                                   Val firstColumn, Val group,
-                                   Ptr staging) const {
+void Epilogue::finishTransposed(ArrayRef<Val> sums, const RowTile &rows,
+                                Val firstColumn, Val group) const {
   constexpr int threads = 4 * warpSize;
-  StagedSums staged{staging.as(kb.getF32Type()), plan.getTransposedPitch(),
+  StagedSums staged{staging, plan.getTransposedPitch(),
                     plan.getResultColumns(stage), stage.interleaved};
   Val thread = getThreadIndex(kb) % threads;
   Val row = warp.thread % 4 * 2;

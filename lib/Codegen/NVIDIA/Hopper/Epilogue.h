@@ -1,52 +1,74 @@
-// Turns wgmma's sums into a stage's result.
+// Turns wgmma's sums into a stage's results.
 
 #ifndef MOE_LIB_CODEGEN_NVIDIA_HOPPER_EPILOGUE_H
 #define MOE_LIB_CODEGEN_NVIDIA_HOPPER_EPILOGUE_H
 
-#include "../SharedTile.h"
-#include "Product.h"
+#include "EpilogueInputs.h"
+#include "ResultWriter.h"
 
 namespace moe::nvidia::hopper {
 
-/// A warp's sums for 16 rows of a tile, of which `rows.rows` are live.
-struct WarpSums {
-  llvm::ArrayRef<Val> sums;
-  RowTile rows;
+/// A warp's share of a tile: 16 rows in each of its warpgroup's blocks of 64.
+struct WarpTile {
+  /// It may have no live rows.
+  Run getRun(Val block, Val run) const {
+    Val own = firstRow + block * side;
+    return {{tile.expert, tile.firstRow + own, min(tile.rows - own, warpRows)},
+            own,
+            firstColumn + run * side};
+  }
+
+  RowTile tile;
+  Val firstRow; ///< Within the tile.
   Val firstColumn;
 };
 
-/// Runs the epilogue in registers, and leaves the result in `kept` from
-/// `firstRow` on.
-void keepResult(Kernel &kernel, const Stage &stage, const WarpSums &tile,
-                const KeptRows &kept, Val firstRow);
+/// The parts of shared memory that belong to one warp.
+struct WarpMemory {
+  Staging staging;
+  Ptr inputs;
+  Barrier inputsArrived;
+};
 
-/// Writes a stage's result to global memory.
-class ResultWriter {
+class Epilogue {
 public:
-  ResultWriter(DeviceKernel &kernel, const Stage &stage, const Plan &plan,
-               int stagingBytes);
+  Epilogue(DeviceKernel &kernel, const Stage &stage, const Plan &plan,
+           const WarpMemory &memory,
+           std::optional<KeptRows> kept = std::nullopt);
 
-  /// Each warp writes its rows by itself, through its own `staging`. Whole
-  /// boxes are still on their way when this returns.
-  void writeRows(const WarpSums &tile, Ptr staging) const;
+  /// Each warp finishes its rows by itself. Their inputs are on their way while
+  /// `multiply` makes the sums of all the blocks.
+  void finishRows(const WarpTile &share,
+                  llvm::function_ref<Vals()> multiply) const;
 
   /// For decoding, where each warp of warpgroup `group` has some columns.
-  void writeTransposed(llvm::ArrayRef<Val> sums, const RowTile &rows,
-                       Val firstColumn, Val group, Ptr staging) const;
+  void finishTransposed(llvm::ArrayRef<Val> sums, const RowTile &rows,
+                        Val firstColumn, Val group) const;
 
 private:
-  void storeSlab(const SharedTile &slab, const RowTile &rows, Val column) const;
-  void writeStaged(const WarpSums &tile, Ptr staging) const;
+  /// Takes the block, the number of the run in it, and each product's sums.
+  using RunVisitor = llvm::function_ref<void(Val, Val, llvm::ArrayRef<Val>)>;
+
+  void forEachRun(llvm::ArrayRef<Val> sums, RunVisitor visit) const;
+  void whenLive(const Run &run, llvm::function_ref<void()> body) const;
+  void request(const Run &run) const;
+  Vals evaluate(size_t piece, llvm::ArrayRef<Val> sums,
+                llvm::ArrayRef<Vals> fetched, const Run &run) const;
+  void finishInRegisters(const WarpTile &share,
+                         llvm::function_ref<Vals()> multiply) const;
+  void finishStaged(llvm::ArrayRef<Val> sums, const Run &first) const;
 
   Kernel &kernel;
   KernelBuilder &kb;
-  const Stage stage;
+  const Stage &stage;
   const Plan &plan;
   Warp warp;
-  int boxes;
-  /// Which of a warp's boxes it fills next.
-  Ptr nextBox;
-  Val resultMap;
+  Ptr staging;
+  /// A warp has this many blocks, and runs in each.
+  int blocks, runs;
+  /// For an epilogue in registers.
+  std::optional<EpilogueInputs> inputs;
+  std::optional<ResultWriter> writer;
 };
 
 } // namespace moe::nvidia::hopper

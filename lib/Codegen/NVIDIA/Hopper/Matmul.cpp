@@ -34,7 +34,7 @@ static Registers shareRegisters(const Stage &stage, const Plan &plan) {
     return {128, 128, 128};
   if (plan.waveRows)
     return {128, 40, 192, 88};
-  return stage.copiesRows ? Registers{168, 88, 208} : Registers{168, 40, 232};
+  return stage.copiesRows ? Registers{168, 56, 224} : Registers{168, 40, 232};
 }
 
 static std::string nameRole(const Plan &plan) {
@@ -56,12 +56,15 @@ public:
              layout.stages, Barrier{shared + layout.barriers} + 2),
         turns(kb, Barrier{shared + layout.barriers}),
         walk(kernel, stage, plan, shared + layout.table),
-        kept{(shared + layout.kept).as(stage.result), plan.rows},
-        product(kernel, stage, plan, ring),
-        writer(kernel, plan.chained ? *stage.getChainable() : stage, plan,
-               layout.stagingBytes) {
-    if (plan.chained)
+        product(kernel, stage, plan, ring) {
+    WarpMemory memory = getWarpMemory();
+    std::optional<KeptRows> kept;
+    if (plan.chained) {
+      kept = {(shared + layout.kept).as(stage.getChainable()->lhs), plan.rows};
       second.emplace(kernel, *stage.getChainable(), plan, ring, kept);
+      secondEpilogue.emplace(kernel, second->stage, plan, memory);
+    }
+    epilogue.emplace(kernel, stage, plan, memory, kept);
     if (plan.waveRows)
       summation.emplace(kernel, stage, plan, walk);
   }
@@ -97,6 +100,19 @@ public:
   }
 
 private:
+  Barrier getInputsBarrier(Val consumerWarp) const {
+    return Barrier{shared + layout.inputBarriers} + consumerWarp;
+  }
+
+  WarpMemory getWarpMemory() const {
+    Val own = plan.style == Plan::Decode ? 0 : warp - 4;
+    return {{shared + layout.staging + own * layout.stagingBytes,
+             layout.stagingBytes / SharedLayout::boxBytes, layout.batch,
+             kb.variable(kb.i32(0))},
+            shared + layout.inputs + own * layout.inputBytes,
+            getInputsBarrier(own)};
+  }
+
   void start() {
     kb.when(equal(warp, weightsWarp), [&] {
       onLeader(kb, [&] {
@@ -105,6 +121,8 @@ private:
                         plan.style == Plan::Cooperative ? 8 : 4);
         if (plan.style == Plan::PingPong)
           turns.initialize();
+        for (int i = 0; layout.inputBytes && i < 4 * plan.getConsumers(); ++i)
+          getInputsBarrier(i).initialize(/*arrivals=*/1);
         fenceSharedProxy(kb); // Copies of boxes will count on the barriers.
       });
     });
@@ -181,74 +199,58 @@ private:
     return columnTile * plan.getResultColumns(of.stage);
   }
 
-  /// Calls `finish` if this warp has live rows among the 64 from `firstRow` on.
-  void withOwnRows(const RowTile &tile, Val firstRow,
-                   function_ref<void(const RowTile &, Val inTile)> finish) {
-    Val own = firstRow + warp % 4 * warpRows;
-    kb.when(own < tile.rows, [&] {
-      finish({tile.expert, tile.firstRow + own, min(tile.rows - own, warpRows)},
-             own);
-    });
-  }
-
-  void write(ArrayRef<Val> sums, const RowTile &tile, Val firstRow,
-             Val firstColumn) {
-    Ptr staging = shared + layout.staging + (warp - 4) * layout.stagingBytes;
-    withOwnRows(tile, firstRow, [&](const RowTile &rows, Val) {
-      writer.writeRows({sums, rows, firstColumn}, staging);
-    });
+  /// This warp's share, if its warpgroup has the rows from `firstRow` on.
+  WarpTile getShare(const Product &of, const RowTile &tile, Val firstRow,
+                    Val columnTile) const {
+    return {tile, firstRow + warp % 4 * warpRows,
+            getFirstColumn(of, columnTile)};
   }
 
   void decode(const RowTile &tile, Val column) {
-    writer.writeTransposed(product.multiply(0, plan.columns / side), tile,
-                           getFirstColumn(product, column), /*group=*/1,
-                           shared + layout.staging);
+    epilogue->finishTransposed(product.multiply(0, plan.columns / side), tile,
+                               getFirstColumn(product, column), /*group=*/1);
   }
 
   void takeWhole(const RowTile &tile, Val column) {
-    turns.await(getConsumer());
-    kb.specialize(ceilDiv(tile.rows, side), 1, plan.rows / side,
-                  [&](int blocks) {
-                    Vals sums = product.multiply(0, blocks, [&] {
-                      turns.pass(getConsumer());
-                      // By now the last tile's stores have landed, so this is
-                      // quick.
-                      if (summation)
-                        summation->announce();
-                    });
-                    size_t each = sums.size() / blocks;
-                    for (int block = 0; block < blocks; ++block)
-                      write(ArrayRef(sums).slice(block * each, each), tile,
-                            block * side, getFirstColumn(product, column));
-                  });
+    auto multiply = [&](int blocks) {
+      Vals sums = product.multiply(0, blocks, [&] {
+        turns.pass(getConsumer());
+        // By now the last tile's stores have landed, so this is quick.
+        if (summation)
+          summation->announce();
+      });
+      sums.resize(plan.countSums(), kb.make<LLVM::UndefOp>(kb.getF32Type()));
+      return sums;
+    };
+    epilogue->finishRows(getShare(product, tile, 0, column), [&] {
+      turns.await(getConsumer());
+      return kb.choose(
+          plan.getBlocks() == 1 ? 1 : tile.rows <= side,
+          [&] { return multiply(1); }, [&] { return multiply(2); });
+    });
   }
 
   void takeHalf(const RowTile &tile, Val own) {
     Val firstRow = getConsumer() * side;
-    auto takeAll = [&](const Product &of,
-                       function_ref<void(const Vals &, Val)> finish) {
+    auto takeAll = [&](const Product &of, const Epilogue &itsEpilogue) {
       forEachColumnTile(of, own, [&](Val column) {
         kb.when(
             firstRow < tile.rows,
             [&] {
-              finish(of.multiply(firstRow, 1), getFirstColumn(of, column));
+              itsEpilogue.finishRows(getShare(of, tile, firstRow, column),
+                                     [&] { return of.multiply(firstRow, 1); });
             },
             [&] { of.ignore(); });
       });
     };
-    if (second) {
+    if (second)
       synchronizeWarpgroup(kb, warp / 4); // The last kept rows have been read.
-      takeAll(product, [&](const Vals &sums, Val firstColumn) {
-        withOwnRows(tile, firstRow, [&](const RowTile &rows, Val inTile) {
-          keepResult(kernel, stage, {sums, rows, firstColumn}, kept, inTile);
-        });
-      });
-      fenceSharedProxy(kb);
-      synchronizeWarpgroup(kb, warp / 4);
-    }
-    takeAll(second ? *second : product, [&](const Vals &sums, Val firstColumn) {
-      write(sums, tile, firstRow, firstColumn);
-    });
+    takeAll(product, *epilogue);
+    if (!second)
+      return;
+    fenceSharedProxy(kb);
+    synchronizeWarpgroup(kb, warp / 4);
+    takeAll(*second, *secondEpilogue);
   }
 
   DeviceKernel kernel;
@@ -261,10 +263,9 @@ private:
   Ring ring;
   Turns turns;
   TileWalk walk;
-  KeptRows kept;
   Product product;
-  ResultWriter writer;
   std::optional<Product> second;
+  std::optional<Epilogue> epilogue, secondEpilogue;
   std::optional<Summation> summation;
 };
 } // namespace

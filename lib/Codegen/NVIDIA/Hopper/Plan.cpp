@@ -66,7 +66,7 @@ int64_t Plan::getColumnTiles(const Stage &stage) const {
   return llvm::divideCeilSigned(stage.width, int64_t(getResultColumns(stage)));
 }
 
-int64_t Plan::getSteps(const Stage &stage) const {
+int64_t Plan::getLhsSteps(const Stage &stage) const {
   return llvm::divideCeilSigned(stage.depth, int64_t(side) * getSlabs());
 }
 
@@ -77,20 +77,38 @@ static bool hasWholeBoxes(const Plan &plan, const Stage &stage) {
   return needsNone || plan.getResultColumns(stage) % side == 0;
 }
 
+/// Whether a thread's sums leave it registers for the epilogue.
+static bool hasRegisters(const Plan &plan, const Stage &stage) {
+  constexpr int boxWords = 16, runSums = side / 2, mostWords = 176;
+  int sums = plan.countSums();
+  if (sums > mostWords)
+    return !stage.copiesRows && stage.finishesInRegisters &&
+           stage.op.hasPlainResult() && stage.boxedInputs.empty() &&
+           stage.epilogueWork <= 80;
+  if (!stage.finishesInRegisters)
+    return true;
+  // A run's results take the places of its inputs and sums.
+  int grown =
+      boxWords * countBoxes(stage.boxedResults) - runSums * int(stage.products);
+  return sums + std::max(boxWords * countBoxes(stage.boxedInputs), grown) <=
+         mostWords;
+}
+
 bool Plan::fits(const Stage &stage) const {
   if (style == General)
     return true;
   if (!stage.obstacle.empty() || !hasWholeBoxes(*this, stage))
     return false;
-  // 192 sums for each thread leave no registers for anything more.
-  if (style == PingPong && rows * columns > 128 * 128 &&
-      (stage.copiesRows || !stage.finishesInRegisters))
+  if (style != Decode && !hasRegisters(*this, stage))
     return false;
   if (waveRows && (stage.copiesRows || !stage.getSummable()))
     return false;
   if (chained) {
     std::optional<Stage> next = stage.getChainable();
-    if (!next || !hasWholeBoxes(*this, *next))
+    if (!next || !hasWholeBoxes(*this, *next) || !hasRegisters(*this, *next))
+      return false;
+    // Boxes that are still being stored cannot also hold staged sums.
+    if (stage.boxedResults.size() > 1 && !next->finishesInRegisters)
       return false;
   }
   constexpr int leastStages = 3;
@@ -101,33 +119,47 @@ SharedLayout::SharedLayout(const Stage &stage, const Plan &plan) {
   // A multiprocessor has 228 KB, and the system takes 1 KB of each block's.
   constexpr int64_t wholeBytes = 227 << 10, halfBytes = 113 << 10;
   constexpr int64_t mostStages = 12, barrierBytes = (2 * mostStages + 2) * 8;
+  const Stage last = plan.chained ? *stage.getChainable() : stage;
   bool decodes = plan.style == Plan::Decode;
-  bool storesBoxes =
-      !decodes &&
-      (plan.chained ? *stage.getChainable() : stage).finishesInRegisters;
+  bool storesBoxes = !decodes && last.finishesInRegisters;
   int warps = decodes ? 1 : 4 * plan.getConsumers();
+  // Beside many sums, a heavy epilogue has no registers for a run's results.
+  if (storesBoxes && !plan.chained && plan.countSums() > side &&
+      (!stage.boxedInputs.empty() || !stage.hasShortEpilogue()))
+    batch = std::max(countBoxes(stage.boxedResults), 1);
   stagingBytes = decodes       ? plan.rows * plan.getTransposedPitch() * 4
-                 : storesBoxes ? boxBytes
-                               : warpRows * stagedPitch * 4;
+                 : storesBoxes ? batch * boxBytes
+                               : warpRows * getStagedPitch(last) * 4;
+  inputBytes = storesBoxes ? countBoxes(stage.boxedInputs) * boxBytes : 0;
+  int64_t inputBarrierBytes = inputBytes ? warps * 8 : 0;
   int64_t keptBytes = plan.chained ? plan.rows * stage.width * 2 : 0;
   int64_t tableBytes = (stage.experts * (1 + plan.getMostWaves(stage)) + 2) * 4;
 
   int64_t stepBytes = int64_t(plan.getSlabs()) * plan.getSlabBytes();
   int64_t spare = (decodes ? halfBytes : wholeBytes) - keptBytes -
-                  int64_t(warps) * stagingBytes - barrierBytes - tableBytes;
+                  int64_t(warps) * (stagingBytes + inputBytes) - barrierBytes -
+                  inputBarrierBytes - tableBytes;
   // With a second box, a warp fills one while the other is being stored.
-  constexpr int enoughStages = 4;
-  int64_t withBoxes = spare - int64_t(warps) * boxBytes;
-  if (storesBoxes && withBoxes / stepBytes >=
-                         std::min<int64_t>(spare / stepBytes, enoughStages)) {
+  // Further ones spare it a wait for each result, but are not worth a step of
+  // the ring.
+  constexpr int64_t enoughStages = 4;
+  for (int boxes = batch + 1;
+       storesBoxes && boxes <= std::max(countBoxes(last.boxedResults), 2);
+       ++boxes) {
+    int64_t left = spare - int64_t(warps) * boxBytes;
+    if (left / stepBytes <
+        std::min(spare / stepBytes, boxes == 2 ? enoughStages : mostStages))
+      break;
     stagingBytes += boxBytes;
-    spare = withBoxes;
+    spare = left;
   }
   stages = int(std::clamp<int64_t>(spare / stepBytes, 0, mostStages));
 
   kept = stages * stepBytes;
-  staging = kept + keptBytes;
+  inputs = kept + keptBytes;
+  staging = inputs + int64_t(warps) * inputBytes;
   barriers = staging + int64_t(warps) * stagingBytes;
-  table = barriers + barrierBytes;
+  inputBarriers = barriers + barrierBytes;
+  table = inputBarriers + inputBarrierBytes;
   end = table + tableBytes;
 }

@@ -40,13 +40,21 @@ struct Plan {
   bool operator==(const Plan &) const = default;
 
   int getConsumers() const { return style == Decode ? 1 : 2; }
+  /// The blocks of 64 rows that a warpgroup has of a tile, unless it decodes.
+  int getBlocks() const { return style == PingPong ? rows / side : 1; }
+  /// For each thread.
+  int countSums() const { return getBlocks() * columns / 2; }
   int getResultColumns(const Stage &stage) const {
     return columns / int(stage.products);
   }
   int64_t getColumnTiles(const Stage &stage) const;
   /// The slabs of depth in a step of the ring.
   int getSlabs() const { return style == Decode && columns == side ? 2 : 1; }
-  int64_t getSteps(const Stage &stage) const;
+  /// For one lhs, and for all.
+  int64_t getLhsSteps(const Stage &stage) const;
+  int64_t getSteps(const Stage &stage) const {
+    return getLhsSteps(stage) * int64_t(stage.allLhs.size());
+  }
   /// A slab of rows and, after it, one of weights.
   int getSlabBytes() const { return (rows + columns) * slabRowBytes; }
   /// Of the sums that decoding stages; the padding spreads them over the banks.
@@ -69,13 +77,23 @@ struct SharedLayout {
   SharedLayout(const Stage &stage, const Plan &plan);
 
   /// The raw columns, and their pitch, of the sums that a warp stages at once.
-  static constexpr int stagedColumns = 32, stagedPitch = stagedColumns + 8;
+  static int getStagedColumns(const Stage &stage) {
+    return stage.sumsRows ? int(MatmulStageOp::summedColumns * stage.products)
+                          : 32;
+  }
+  static int getStagedPitch(const Stage &stage) {
+    return getStagedColumns(stage) + 8;
+  }
   static constexpr int boxBytes = warpRows * slabRowBytes;
 
   int stages; ///< Of the ring, which comes first.
-  int64_t kept, staging, barriers, table, end;
+  int64_t kept, inputs, staging, barriers, inputBarriers, table, end;
+  /// Each warp's share of `inputs`.
+  int inputBytes;
   /// Each warp's share of `staging`; for decoding, all of it.
   int stagingBytes;
+  /// The boxes that it fills together: one, or all those of a run of columns.
+  int batch = 1;
 };
 
 } // namespace moe::nvidia::hopper

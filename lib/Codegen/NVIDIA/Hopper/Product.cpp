@@ -3,8 +3,7 @@
 
 #include "Product.h"
 #include "../../Bodies.h"
-#include "../SharedTile.h"
-#include "moe/Transforms/Views.h"
+#include "Boxes.h"
 
 using namespace mlir;
 using namespace moe;
@@ -18,10 +17,13 @@ Product::Product(DeviceKernel &kernel, const Stage &stage, const Plan &plan,
       partColumns(stage.interleaved ? plan.columns
                                     : plan.getResultColumns(stage)) {
   MatmulStageOp op = stage.op;
-  for (Value weights : op.getWeights().take_front(plan.columns / partColumns))
+  for (Value weights : op.getWeights().take_front(stage.interleaved ? 1 : 2))
     weightMaps.push_back(passWeights(weights));
   if (!kept && !stage.copiesRows)
-    rowMap = passRows();
+    for (Value lhs : stage.allLhs)
+      rowMaps.push_back(kernel.passMap(
+          mapRows(kernel.host, *resolveView(lhs), stage.depth,
+                  kernel.host.getRows(lhs), std::min(plan.rows, side))));
 }
 
 Val Product::passWeights(Value weights) {
@@ -41,20 +43,9 @@ Val Product::passWeights(Value weights) {
                                              : std::nullopt});
 }
 
-Val Product::passRows() {
-  MatmulStageOp op = stage.op;
-  StridedView view = *resolveView(op.getLhs());
-  return kernel.passMap({.data = kernel.host.getData(view.root) + view.offset,
-                         .columns = stage.depth,
-                         .rows = kernel.host.getRows(op.getLhs()),
-                         .rowStride = view.strides[0],
-                         .boxRows = std::min(plan.rows, side)});
-}
-
 void Product::prefetchMaps() const {
   llvm::for_each(weightMaps, prefetchMap);
-  if (rowMap)
-    prefetchMap(*rowMap);
+  llvm::for_each(rowMaps, prefetchMap);
 }
 
 Ptr Product::getRows(Ptr buffer, int slab) const {
@@ -67,6 +58,15 @@ Ptr Product::getWeights(Ptr buffer, int slab) const {
 
 Val Product::getDepth(Val step, int slab) const {
   return (step * plan.getSlabs() + slab) * side;
+}
+
+void Product::fillSteps(
+    function_ref<void(size_t, Val, Ptr, Barrier)> fill) const {
+  for (size_t lhs = 0; lhs < stage.allLhs.size(); ++lhs)
+    kb.forEach(plan.getLhsSteps(stage), [&](Val step) {
+      ring.fill(
+          [&](Ptr buffer, Barrier full) { fill(lhs, step, buffer, full); });
+    });
 }
 
 void Product::loadWeights(Val expert, Val columnTile) const {
@@ -82,15 +82,14 @@ void Product::loadWeights(Val expert, Val columnTile) const {
       loadBox(to + column * side, map, {first + column, depth, expert}, full,
               policy);
   };
-  kb.forEach(steps, [&](Val step) {
-    ring.fill([&](Ptr buffer, Barrier full) {
-      onLeader(kb, [&] {
-        full.arriveExpecting(plan.getSlabs() * plan.columns * slabRowBytes);
-        for (int slab = 0; slab < plan.getSlabs(); ++slab)
-          for (auto [part, map] : llvm::enumerate(weightMaps))
-            loadPart(getWeights(buffer, slab) + part * partColumns * side, map,
-                     getDepth(step, slab), full);
-      });
+  size_t parts = plan.columns / partColumns;
+  fillSteps([&](size_t lhs, Val step, Ptr buffer, Barrier full) {
+    onLeader(kb, [&] {
+      full.arriveExpecting(plan.getSlabs() * plan.columns * slabRowBytes);
+      for (int slab = 0; slab < plan.getSlabs(); ++slab)
+        for (size_t part = 0; part < parts; ++part)
+          loadPart(getWeights(buffer, slab) + part * partColumns * side,
+                   weightMaps[lhs * parts + part], getDepth(step, slab), full);
     });
   });
 }
@@ -99,24 +98,26 @@ void Product::copyRows(const RowTile &tile) const {
   TileCopy copy(kb, stage.lhs, plan.rows, side, copyingWarps * warpSize);
   // The gather happens here: each thread looks its rows up once.
   SmallVector<TileCopy::Source> rows;
-  for (Val row : copy.getRows())
-    rows.push_back(
-        {getLhsRow(kernel, stage.op, tile.firstRow + min(row, tile.rows - 1)),
-         row < tile.rows});
+  // LLVM would keep each row's place in the tile in a register of its own.
+  Val first = pin(tile.firstRow + copy.getRows().front())[0];
+  Val last = tile.firstRow + tile.rows - 1;
+  int rowStep = plan.rows / int(copy.getRows().size());
+  for (int offset = 0; offset < plan.rows; offset += rowStep)
+    // A tall tile repeats its last row, to need no flag for each.
+    rows.push_back({getLhsRow(kernel, stage.op, min(first + offset, last)),
+                    plan.style == Plan::Decode ? first + offset <= last : 1});
   bool isWhole = steps * plan.getSlabs() * side == stage.depth;
-  kb.forEach(steps, [&](Val step) {
-    ring.fill([&](Ptr buffer, Barrier full) {
-      for (int slab = 0; slab < plan.getSlabs(); ++slab) {
-        Val depth = getDepth(step, slab);
-        SmallVector<TileCopy::Source> sources = rows;
-        for (TileCopy::Source &source : sources)
-          source.start = source.start + depth;
-        copy.start({getRows(buffer, slab), plan.rows, side}, 0, 0, sources,
-                   {isWhole ? std::nullopt : std::optional(stage.depth - depth),
-                    /*stride=*/1, SharedTile::chunkBytes});
-      }
-      full.arriveAfterCopies();
-    });
+  fillSteps([&](size_t, Val step, Ptr buffer, Barrier full) {
+    for (int slab = 0; slab < plan.getSlabs(); ++slab) {
+      Val depth = getDepth(step, slab);
+      SmallVector<TileCopy::Source> sources = rows;
+      for (TileCopy::Source &source : sources)
+        source.start = source.start + depth;
+      copy.start({getRows(buffer, slab), plan.rows, side}, 0, 0, sources,
+                 {isWhole ? std::nullopt : std::optional(stage.depth - depth),
+                  /*stride=*/1, SharedTile::chunkBytes});
+    }
+    full.arriveAfterCopies();
   });
 }
 
@@ -126,18 +127,15 @@ void Product::loadRows(const RowTile &tile) const {
   // The last box may take other groups' rows, whose sums are never stored.
   int boxRows = std::min(plan.rows, side);
   Val boxes = plan.rows == boxRows ? 1 : ceilDiv(tile.rows, boxRows);
-  kb.forEach(steps, [&](Val step) {
-    ring.fill([&](Ptr buffer, Barrier full) {
-      onLeader(kb, [&] {
-        full.arriveExpecting(boxes *
-                             (plan.getSlabs() * boxRows * slabRowBytes));
-        for (int slab = 0; slab < plan.getSlabs(); ++slab)
-          for (int row = 0; row < plan.rows; row += boxRows)
-            kb.when(row == 0 ? 1 : row < tile.rows, [&] {
-              loadBox(getRows(buffer, slab) + row * side, *rowMap,
-                      {getDepth(step, slab), tile.firstRow + row, 0}, full);
-            });
-      });
+  fillSteps([&](size_t lhs, Val step, Ptr buffer, Barrier full) {
+    onLeader(kb, [&] {
+      full.arriveExpecting(boxes * (plan.getSlabs() * boxRows * slabRowBytes));
+      for (int slab = 0; slab < plan.getSlabs(); ++slab)
+        for (int row = 0; row < plan.rows; row += boxRows)
+          kb.when(row == 0 ? 1 : row < tile.rows, [&] {
+            loadBox(getRows(buffer, slab) + row * side, rowMaps[lhs],
+                    {getDepth(step, slab), tile.firstRow + row, 0}, full);
+          });
     });
   });
 }

@@ -54,7 +54,10 @@ public:
 
 private:
   Val passWeights(mlir::Value weights);
-  Val passRows();
+  /// Calls `fill` for each step of the ring, and says which lhs it has.
+  void fillSteps(
+      llvm::function_ref<void(size_t lhs, Val step, Ptr buffer, Barrier full)>
+          fill) const;
   Ptr getRows(Ptr buffer, int slab) const;
   Ptr getWeights(Ptr buffer, int slab) const;
   Val getDepth(Val step, int slab) const;
@@ -69,8 +72,8 @@ private:
   std::optional<KeptRows> kept;
   /// The raw columns that come from each of `weightMaps`.
   int partColumns;
-  Vals weightMaps;
-  std::optional<Val> rowMap;
+  /// Those of one lhs after those of the other.
+  Vals weightMaps, rowMaps;
 };
 
 } // namespace moe::nvidia::hopper

@@ -75,7 +75,8 @@ void Summation::sumBand(Val firstToken, Val tokens, Val firstColumn) const {
 /// The threads that read a line share out the token's routes.
 void Summation::discardRows(Val token, Val column) const {
   constexpr int lineBytes = 128;
-  int lineColumns = lineBytes / int(sizeOf(stage.result));
+  int lineColumns =
+      lineBytes / int(sizeOf(stage.boxedResults[0].getElementType()));
   if (stage.width % lineColumns != 0)
     return;
   TensorRef rows = kernel.getTensor(stage.op.getResult(0));
