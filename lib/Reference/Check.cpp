@@ -104,18 +104,29 @@ struct Comparison {
 };
 } // namespace
 
-static SmallVector<Comparison> planResults(func::FuncOp function) {
+/// The most rows that a tensor of a dynamic type has.
+static int64_t countTokens(TypeRange types, ArrayRef<DLTensor> tensors) {
+  int64_t tokens = 0;
+  for (auto [type, tensor] : llvm::zip_equal(types, tensors))
+    if (!cast<ShapedType>(type).hasStaticShape())
+      tokens = std::max(tokens, getShape(tensor).front());
+  return tokens;
+}
+
+static SmallVector<Comparison> planResults(func::FuncOp function,
+                                           int64_t tokens) {
   SmallVector<Comparison> plan;
   for (auto [i, value] : llvm::enumerate(getReturn(function)->getOperands()))
-    plan.push_back({getResultName(function, i), getTolerance(value)});
+    plan.push_back({getResultName(function, i), getTolerance(value, tokens)});
   return plan;
 }
 
-static SmallVector<Comparison> planSelections(func::FuncOp function) {
+static SmallVector<Comparison> planSelections(func::FuncOp function,
+                                              int64_t tokens) {
   SmallVector<Comparison> plan;
   for (Selection selection : getSelections(function))
     plan.push_back({"selection " + std::to_string(plan.size()),
-                    getTolerance(selection.getKeys())});
+                    getTolerance(selection.getKeys(), tokens)});
   return plan;
 }
 
@@ -131,9 +142,10 @@ moe::compareRuns(ModuleOp module, StringRef function, ArrayRef<DLTensor> actual,
   llvm::Expected<Program> program = extractProgram(module, function);
   if (!program)
     return program.takeError();
+  int64_t tokens = countTokens(program->function.getResultTypes(), expected);
   std::vector<Verdict> verdicts;
-  for (auto [ours, theirs, plan] :
-       llvm::zip_equal(actual, expected, planResults(program->function)))
+  for (auto [ours, theirs, plan] : llvm::zip_equal(
+           actual, expected, planResults(program->function, tokens)))
     addLine(verdicts.emplace_back(Verdict{true, ""}), plan,
             compareResult(ours, theirs, plan.tolerance));
   return verdicts;
@@ -198,8 +210,9 @@ llvm::Expected<Verdict> moe::checkAgainstReference(
               expectTypes("selection", selections, idTypes))))
     return error;
 
-  SmallVector<Comparison> resultPlan = planResults(entry);
-  SmallVector<Comparison> selectionPlan = planSelections(entry);
+  int64_t tokens = countTokens(entry.getArgumentTypes(), arguments);
+  SmallVector<Comparison> resultPlan = planResults(entry, tokens);
+  SmallVector<Comparison> selectionPlan = planSelections(entry, tokens);
   Verdict verdict{true, ""};
   for (auto [op, ids, plan] : llvm::zip_equal(ops, selections, selectionPlan))
     if (std::optional<Verdict> stray = findStray(op, ids))

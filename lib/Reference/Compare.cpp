@@ -35,13 +35,25 @@ static bool mayRound(Operation *op) {
          !isa<arith::ConstantOp, arith::SelectOp>(op);
 }
 
-static double getOwnTolerance(Value value) {
-  double tolerance = f32Tolerance;
+/// Whether `op` makes a static tensor by summing over a dynamic number of rows.
+static bool sumsTokens(Operation *op) {
+  auto isDynamic = [](Type type) {
+    auto shaped = dyn_cast<ShapedType>(type);
+    return shaped && !shaped.hasStaticShape();
+  };
+  return isa_and_nonnull<linalg::LinalgOp, OuterProductOp>(op) &&
+         llvm::any_of(op->getOperandTypes(), isDynamic) &&
+         llvm::none_of(op->getResultTypes(), isDynamic);
+}
+
+static double getOwnTolerance(Value value, int64_t tokens) {
+  double longestSum = shortSum;
+  if (sumsTokens(value.getDefiningOp()))
+    longestSum = std::max(longestSum, double(tokens));
   if (auto type = dyn_cast<RankedTensorType>(value.getType()))
     for (int64_t size : type.getShape().drop_front(type.getRank() > 1))
-      tolerance = std::max(
-          tolerance,
-          f32Tolerance * std::sqrt(std::max<int64_t>(size, 0) / shortSum));
+      longestSum = std::max(longestSum, double(size));
+  double tolerance = f32Tolerance * std::sqrt(longestSum / shortSum);
   auto element = dyn_cast<FloatType>(getElementTypeOrSelf(value));
   if (Operation *op = value.getDefiningOp(); element && op && mayRound(op)) {
     int fractionBits = int(element.getFPMantissaWidth()) - 1;
@@ -50,12 +62,12 @@ static double getOwnTolerance(Value value) {
   return tolerance;
 }
 
-double moe::getTolerance(Value value) {
+double moe::getTolerance(Value value, int64_t tokens) {
   llvm::SetVector<Value> earlier;
   earlier.insert(value);
   double tolerance = 0;
   for (size_t i = 0; i < earlier.size(); ++i) {
-    tolerance = std::max(tolerance, getOwnTolerance(earlier[i]));
+    tolerance = std::max(tolerance, getOwnTolerance(earlier[i], tokens));
     // Selections are replayed, so no error comes through them.
     if (Operation *op = earlier[i].getDefiningOp();
         op && !isa<KeepBestOp, TopKOp>(op))

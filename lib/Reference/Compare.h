@@ -9,8 +9,9 @@ namespace moe {
 
 /// How far two right computations of `value` may differ, as a fraction of its
 /// largest magnitude. It follows the narrowest type to which the value or
-/// anything before it is rounded, and in f32 the longest sum.
-double getTolerance(mlir::Value value);
+/// anything before it is rounded, and in f32 the longest sum. A sum over a
+/// dynamic size has `tokens` terms.
+double getTolerance(mlir::Value value, int64_t tokens);
 
 /// Integers must be equal, and so must NaNs and infinities. The tensors have
 /// one data type. The summary is one line, without its end.

@@ -43,17 +43,27 @@ Value GateExpander::averageOverTokens(GenericBuilder::Inputs inputs,
 
 /// Sums over experts first, so that only one number per token is reduced.
 Value GateExpander::balanceLoss(Value ids) {
+  int64_t choices = cast<ShapedType>(ids.getType()).getDimSize(1);
+  auto toFloat = [&](Value count) {
+    return isa<FloatType>(count.getType())
+               ? count
+               : arith::SIToFPOp::create(b, f32, count);
+  };
+  Value counts = countRoutes(ids);
+  // A backward pass saves this copy, where it would repeat a sort that the
+  // experts do not need.
+  if (op.hasCapacity() || choices != int64_t(op.getTopK()))
+    counts = b.map(perExpert[1], f32, {counts},
+                   [&](ValueRange in) { return toFloat(in[0]); });
   Value loads =
       b.reduce(tokens, Combiner::addf, b.getF32FloatAttr(0),
-               {logits, peaks, {countRoutes(ids), {1}}}, [&](ValueRange in) {
-                 Value count = arith::SIToFPOp::create(b, f32, in[2]);
-                 return b.multiply(exponential(in[0], in[1]), count);
+               {logits, peaks, {counts, {1}}}, [&](ValueRange in) {
+                 return b.multiply(exponential(in[0], in[1]), toFloat(in[2]));
                });
   Value meanLoad =
       averageOverTokens({peaks, loads, lossPartitions}, [&](ValueRange in) {
         return b.divide(in[1], orOne(in[2]));
       });
-  int64_t choices = cast<ShapedType>(ids.getType()).getDimSize(1);
   return perUsedToken(meanLoad, float(op.getNumExperts()) / float(choices));
 }
 

@@ -154,6 +154,22 @@ TEST_F(Check, ToleranceFollowsTheNarrowestStep) {
   expectRejected(checkNegation("f16", {100, 0}, {-100, 1}), "at [1]");
 }
 
+TEST_F(Check, ToleranceGrowsWithTheTokensThatAreSummed) {
+  auto checkSum = [&](int64_t tokens) {
+    return check(R"(
+      func.func @f(%x: tensor<?xf32>) -> tensor<f32> {
+        %zero = arith.constant dense<0.0> : tensor<f32>
+        %sum = linalg.reduce { arith.addf } ins(%x : tensor<?xf32>)
+            outs(%zero : tensor<f32>) dimensions = [0]
+        return %sum : tensor<f32>
+      })",
+                 {makeTensor(f32, {tokens}, Numbers(tokens, 1))},
+                 {makeTensor(f32, {}, {double(tokens) * (1 + 3e-5)})});
+  };
+  expectRejected(checkSum(1024), "(limit 1.0e-05)");
+  EXPECT_TRUE(checkSum(16384).passed);
+}
+
 TEST_F(Check, NaNsAndInfinitiesMustMatch) {
   EXPECT_TRUE(
       checkNegation("f16", {NAN, INFINITY, 1}, {NAN, -INFINITY, -1}).passed);
