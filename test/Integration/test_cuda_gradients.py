@@ -40,7 +40,7 @@ MANY = [0] * 597 + [70, 0, 3]
         "onto": (OuterProduct(6, None, 136, 200, TO_F32, onto="f32"), RAGGED, False),
         "two_panels": (OuterProduct(1, 1, 2184, 264, BF16, onto="bf16"), [5], False),
         "many_experts": (OuterProduct(600, 1, 8, 200, TO_F32), MANY, False),
-        "parts": (OuterProduct(3, 2, 16, 72, BF16), [1500, 0, 70], True),
+        "parts": (OuterProduct(4, 2, 16, 72, BF16), [2000, 0, 70, 1], True),
         "dense_parts": (OuterProduct(None, None, 72, 24, TO_F32, onto="f32"), [1030], True),
     },
 )

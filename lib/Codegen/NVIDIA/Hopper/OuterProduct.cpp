@@ -9,8 +9,8 @@
 #include "OuterProduct.h"
 #include "../FactorCopy.h"
 #include "../OuterSums.h"
+#include "Boxes.h"
 #include "OuterQueue.h"
-#include "Plan.h"
 #include "moe/Transforms/Passes.h"
 #include "moe/Transforms/Views.h"
 
@@ -46,7 +46,7 @@ struct OuterLayout {
 };
 
 /// How an operand can arrive as boxes.
-struct Boxes {
+struct BoxedFactor {
   Val map;
   /// Whether its map describes it in this call.
   Val isUsable = 0;
@@ -58,7 +58,6 @@ public:
       : kernel(host, device, plan.op, "wgmma", plan.tile.threads),
         kb(kernel.kb), plan(plan), op(plan.op), layout(plan),
         shared(kernel.getSharedMemory(layout.end)), warp(getWarpIndex(kb)),
-        lane(getThreadIndex(kb) % warpSize),
         ring(kb, shared, layout.stepBytes, plan.tile.stages,
              Barrier{shared + layout.barriers}),
         writer(kernel, plan),
@@ -108,31 +107,25 @@ public:
   }
 
 private:
-  Boxes passBoxes(Side which) {
+  BoxedFactor passBoxes(Side which) {
     Value factor = op.getFactor(which);
     StridedView view = *resolveView(factor);
     Operation *producer = view.root.getDefiningOp();
     if (op.gathers(which) || (producer && !isStage(producer)))
       return {};
     Host &host = kernel.host;
-    auto root = cast<ShapedType>(view.root.getType());
-    Val stride = producer || root.hasStaticShape()
-                     ? Val(view.strides.front())
-                     : host.getRowStride(cast<BlockArgument>(view.root));
-    // A caller's rows may overlap, or be none at no address. A map must be
-    // valid even so.
     int64_t columns = cast<ShapedType>(factor.getType()).getDimSize(1);
     Val rows = host.getRows(factor);
-    Ptr data = host.getData(view.root) + view.offset;
-    Val map = kernel.passMap({.data = select(rows > 0, data, host.getScratch()),
-                              .columns = columns,
-                              .rows = max(rows, 1),
-                              .rowStride = max(stride, columns),
-                              .boxRows = side});
-    return {map, differ(kernel.pass(stride >= columns), 0)};
+    // A caller's rows may overlap, or be none at no address. A map must be
+    // valid even so.
+    TensorMap map = mapRows(host, view, columns, max(rows, 1), side);
+    Val isUsable = differ(kernel.pass(map.rowStride >= columns), 0);
+    map.rowStride = max(map.rowStride, columns);
+    map.data = select(rows > 0, map.data, host.getScratch());
+    return {kernel.passMap(map), isUsable};
   }
 
-  const Boxes &getBoxes(Side which) const {
+  const BoxedFactor &getBoxes(Side which) const {
     return boxes[which == Side::Lhs ? 0 : 1];
   }
 
@@ -265,26 +258,28 @@ private:
               [&] { finish(first, sums.slice(first / 2, columns / 2)); });
   }
 
+  Vals getPieces(ArrayRef<Val> sums, Type element) {
+    Vals pieces;
+    for (size_t i = 0; i < sums.size(); i += 2)
+      pieces.push_back(kb.convert(kb.fromLanes(sums.slice(i, 2)), element));
+    return pieces;
+  }
+
   void storeBoxes(ArrayRef<Val> sums, const OuterTile &tile, Ptr staging) {
     Type element = op.getType().getElementType();
     forEachRun(sums, tile, side, [&](int first, ArrayRef<Val> run) {
-      Vals words;
-      for (size_t i = 0; i < run.size(); i += 2)
-        words.push_back(
-            kb.bitcast(kb.convert(kb.fromLanes(run.slice(i, 2)), element),
-                       kb.getI32Type()));
-      Ptr box = staging + first / side % layout.boxes * storedBoxBytes;
-      SharedTile slab{box.as(element), warpRows, side};
+      Box box(
+          (staging + first / side % layout.boxes * storedBoxBytes).as(element));
+      Vals pieces = getPieces(run, element);
       awaitStoreSources(kb, first == 0 ? 0 : layout.boxes - 1);
       Warp(kb).synchronize();
-      for (size_t i = 0; i < words.size(); i += 4)
-        storeMatrices(slab.at(lane % 16, lane / 16 * 8 + i * 4),
-                      ArrayRef(words).slice(i, 4));
+      for (size_t i = 0; i < pieces.size(); i += Box::piecesAtOnce)
+        box.write(i, ArrayRef(pieces).slice(i, Box::piecesAtOnce));
       fenceSharedProxy(kb);
       Warp(kb).synchronize();
       onLeader(kb, [&] {
         storeBox(*resultMap, {tile.left + first, tile.top, tile.terms.expert},
-                 box);
+                 box.data);
       });
       commitStores(kb);
     });
@@ -294,12 +289,12 @@ private:
     SharedTile staged{staging.as(kb.getF32Type()), warpRows,
                       layout.boxes * slabRowBytes / 4};
     forEachRun(sums, tile, staged.columns, [&](int first, ArrayRef<Val> run) {
-      for (size_t i = 0; i < run.size(); i += 2)
-        staged.at(lane / 4 + i / 2 % 2 * 8, lane % 4 * 2 + i / 4 * 8)
-            .store(kb.fromLanes(run.slice(i, 2)), 8);
+      for (auto [i, piece] : llvm::enumerate(getPieces(run, kb.getF32Type())))
+        staged.at(getPieceRow(Warp(kb), i), getPieceColumn(Warp(kb), i, 2))
+            .store(piece, 8);
       Warp(kb).synchronize();
       writer.write(staged, {tile.terms, tile.part, tile.top, tile.left + first},
-                   lane, warpSize);
+                   Warp(kb).thread, warpSize);
       Warp(kb).synchronize();
     });
   }
@@ -310,11 +305,11 @@ private:
   OuterProductOp op;
   OuterLayout layout;
   Ptr shared;
-  Val warp, lane;
+  Val warp;
   Ring ring;
   OuterSums writer;
   OuterQueue queue;
-  std::array<Boxes, 2> boxes;
+  std::array<BoxedFactor, 2> boxes;
   /// For a 16-bit result that is just the sums.
   std::optional<Val> resultMap;
 };

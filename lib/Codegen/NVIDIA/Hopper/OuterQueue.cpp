@@ -9,18 +9,27 @@ using namespace moe::nvidia::hopper;
 
 static constexpr int numbers = 2, numberBytes = 4;
 static constexpr int barrierBytes = 2 * numbers * Barrier::bytes;
-static constexpr int ringBytes = barrierBytes + numbers * numberBytes;
+
+// LLVM may widen the loads of a short table to this many bytes, which must not
+// take in what other threads write.
+static constexpr int widestLoad = 16;
+static constexpr int ringBytes =
+    llvm::alignTo(barrierBytes + numbers * numberBytes, widestLoad);
+
+static int64_t getFirstRowsBytes(const OuterPlan &plan) {
+  return int64_t(llvm::alignTo((plan.experts + 1) * 4, widestLoad));
+}
 
 int64_t OuterQueue::getBytes(const OuterPlan &plan) {
-  return ringBytes + (plan.experts + 1) * 4 + plan.experts * 2;
+  return ringBytes + getFirstRowsBytes(plan) + plan.experts * 2;
 }
 
 OuterQueue::OuterQueue(Kernel &kernel, const OuterPlan &plan, Val parts,
                        Ptr memory)
     : kernel(kernel), kb(kernel.kb), plan(plan), parts(parts), memory(memory),
       firstRowOfGroup((memory + ringBytes).as(kb.getI32Type())),
-      sortedExperts(
-          (firstRowOfGroup + (plan.experts + 1)).as(kb.getI16Type())) {}
+      sortedExperts(firstRowOfGroup.plusBytes(getFirstRowsBytes(plan))
+                        .as(kb.getI16Type())) {}
 
 void OuterQueue::reset(Host &host) {
   host.callRuntime("moe_clear", offsetof(MoeAbiCall, clear),
