@@ -7,7 +7,8 @@ import c_api
 import numpy as np
 import pytest
 from conftest import REAL_GPU
-from harness import assert_same_bits, cases, compile_ir
+from harness import assemble, assert_same_bits, cases, compile_ir, find_cuda_program
+from layers import REAL_LAYERS
 from sabotage import Sabotage, read_launches
 from stages import Matmul, OuterProduct
 from test_hopper_code import PROXY_FENCE
@@ -15,6 +16,7 @@ from test_hopper_code import PROXY_FENCE
 AMPERE, HOPPER = "cuda:sm_80", "cuda:sm_90a"
 BF16, F16, TO_F32 = ("bf16",) * 3, ("f16",) * 3, ("bf16", "bf16", "f32")
 on_both = pytest.mark.parametrize("target", [AMPERE, HOPPER])
+on_ampere = pytest.mark.parametrize("target", [AMPERE])
 on_hopper = pytest.mark.parametrize("target", [HOPPER])
 
 
@@ -114,7 +116,7 @@ def test_emulator_catches_each_missing_fence(tool, moe_run):
         assert re.search(f"kernel '{kernel}'.*proxy", sabotage.replace([fence], b""))
 
 
-@pytest.mark.parametrize("target", [AMPERE])
+@on_ampere
 def test_row_sums_have_the_same_bits_in_every_tile(moe_run):
     results = (("sums", "f32"), ("pair", "bf16"))
     stage = Matmul(2, None, 40, 168, "bf16", results, products="plus", zero_dead_rows=True)
@@ -128,3 +130,30 @@ def test_row_sums_have_the_same_bits_in_every_tile(moe_run):
         runs.append({name: y[:16] for name, y in results.items()})
     for run in runs[1:]:
         assert_same_bits(run, runs[0])
+
+
+def compile_step(moe_run, name, *options):
+    return compile_ir(moe_run, REAL_LAYERS[name].ir, "step.ptx", "--grad", "--emit=ptx", *options)
+
+
+@on_ampere
+def test_general_kernels_of_a_training_step_assemble_cleanly(tool, moe_run):
+    ptx = compile_step(moe_run, "qwen3")
+    assert ptx.read_text().count(".entry outer_product_by128") == 4
+    assemble(tool, ptx, "sm_80")
+
+
+@on_hopper
+def test_outer_products_of_a_training_step_multiply_without_stalls(tool, moe_run):
+    ptx = compile_step(moe_run, "qwen3", "--accumulate=w_down")
+    log = assemble(tool, ptx, "sm_90a")
+    # Each role's share assumes that the block starts with all the registers.
+    usage = re.findall(r"properties for outer_product_wgmma\w+\s+.*\s+.*Used (\d+)", log)
+    assert usage == ["168"] * 4
+    sass = tool(find_cuda_program("nvdisasm"), "--print-code", ptx.with_suffix(".cubin")).stdout
+    kernels = re.findall(r"^\.text\.outer_product_wgmma.*?(?=^//-|\Z)", sass, re.S | re.M)
+    assert len(kernels) == 4
+    for code in kernels:
+        steps = re.findall(r"WARPGROUP\.ARRIVE.*?gsb0", code, re.S)
+        assert [step.count("HGMMA.64x256x16") for step in steps] == [4, 1]
+        assert not any("DEPBAR" in step for step in steps)
