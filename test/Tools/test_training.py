@@ -96,6 +96,17 @@ def test_recomputing_saves_less(cpu):
     assert "'typo'" in cpu.command(LAYER, "--grad=typo", status=1).stderr
 
 
+def test_tunes_the_stages_of_every_function(tmp_path):
+    options = ["--grad=x", "--accumulate=x", "--random", "--tokens=3", "--repeat=1", "--json"]
+    run = Runner("cuda:sm_90a", tmp_path)
+    layer = LAYER.replace("sample later_choices seed(%seed : tensor<2xi64>)", "")
+    layer = layer.replace(' %seed: tensor<2xi64> {moe.name = "seed"},', "")
+    report = json.loads(run.command(layer, *options, "--tune", tmp_path / "plans.json").stdout)
+    assert report["error"] is None
+    assert {stage["stage"].split()[1] for stage in report["stages"]} >= {"out_in", "in_out"}
+    assert {plan["status"] for stage in report["stages"] for plan in stage["plans"]} == {"passed"}
+
+
 def compile_example(run):
     module = run.folder / f"{run.target}.so"
     options = ["--grad=weight.*", "--function=model", "--target", run.target, "-o", module]
@@ -117,6 +128,7 @@ def test_example_learns_and_its_balance_loss_evens_the_load(cpu):
     assert loads[-1].min() >= 32 and loads[-1].max() <= 112  # An even share is 64.
     _, unbalanced = train(cpu, module, 2000, 0)
     assert unbalanced[-1].max() > 192
+    assert "one of 'model', 'update' with" in cpu.command(module, status=1).stderr
     assert "must be numbers" in run_tool("train", module, "many", status=1).stderr
 
     gpu = Runner("cuda", cpu.folder)

@@ -4,6 +4,8 @@
 
 #include "moe/Checkpoint/Files.h"
 
+#include "llvm/ADT/StringExtras.h"
+
 using namespace llvm;
 using namespace moe;
 
@@ -22,6 +24,15 @@ static std::vector<const MoeFunction *> addFollowers(const MoeModule *module,
   return step;
 }
 
+/// `f` if `f_forward` starts a step, and otherwise the function's own name.
+static StringRef getStepName(const MoeModule *module,
+                             const MoeFunction *first) {
+  StringRef name = moeFunctionGetInfo(first)->name;
+  if (addFollowers(module, first).size() > 1)
+    name.consume_back("_forward");
+  return name;
+}
+
 Expected<std::vector<const MoeFunction *>>
 moe::selectFunctions(const MoeModule *module, StringRef name) {
   SmallVector<const MoeFunction *> firsts;
@@ -29,19 +40,23 @@ moe::selectFunctions(const MoeModule *module, StringRef name) {
     const MoeFunctionInfo &info = *moeFunctionGetInfo(function);
     if (name == info.name)
       return std::vector{function};
-    if (!info.follows && (name.empty() || info.name == name.str() + "_forward"))
+    if (!info.follows &&
+        (name.empty() || name == getStepName(module, function)))
       firsts.push_back(function);
   }
   if (firsts.size() == 1)
     return addFollowers(module, firsts.front());
 
-  // The runtime's refusal lists the names.
-  const MoeFunction *none;
-  Error error = toError(moeModuleFindFunction(
-      module, name.empty() ? nullptr : name.str().c_str(), &none));
-  return firsts.empty()
-             ? std::move(error)
-             : makeError("{0} with --function", toString(std::move(error)));
+  if (firsts.empty()) { // The runtime's refusal lists the names.
+    const MoeFunction *none;
+    return toError(moeModuleFindFunction(module, name.str().c_str(), &none));
+  }
+  SmallVector<StringRef> names;
+  for (const MoeFunction *first : firsts)
+    names.push_back(getStepName(module, first));
+  return makeError("the module has several functions, so name one of '{0}' "
+                   "with --function",
+                   join(names, "', '"));
 }
 
 static bool isSavedName(StringRef name) { return name.starts_with("saved."); }
