@@ -173,7 +173,7 @@ static LogicalResult lowerToScalars(ModuleOp module) {
   loops.addPass(createConvertLinalgToLoopsPass());
   loops.addPass(memref::createExpandStridedMetadataPass());
   loops.addPass(createLowerAffinePass());
-  loops.addPass(math::createMathExpandOpsPass({{"rsqrt", "clampf"}}));
+  loops.addPass(math::createMathExpandOpsPass({{"rsqrt"}}));
   RewritePatternSet libm(module.getContext());
   populateMathToLibmConversionPatterns(libm);
   if (failed(loops.run(module)) ||

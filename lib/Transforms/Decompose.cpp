@@ -137,6 +137,11 @@ static void replace(Operation *op, ValueRange results) {
 }
 
 void moe::decompose(Operation *root) {
+  // Upstream's expansion swaps the bounds.
+  forEach<math::ClampFOp>(root, [](GenericBuilder &b, math::ClampFOp op) {
+    Value raised = arith::MaximumFOp::create(b, op.getValue(), op.getMin());
+    replace(op, {arith::MinimumFOp::create(b, raised, op.getMax())});
+  });
   // Producers go first, since they decide which indices need a check.
   forEach<AllToAllOp>(root, [](GenericBuilder &, AllToAllOp op) {
     if (op.getRanks() == 1)

@@ -131,6 +131,18 @@ TEST_F(Reference, ChecksCountsAndSlots) {
               HasSubstr("a slot is outside"));
 }
 
+TEST_F(Reference, ClampsBetweenItsBounds) {
+  Tensors results = run(parse(R"(
+    func.func @f(%x: tensor<3xf32>) -> tensor<3xf32> {
+      %least = arith.constant dense<-1.0> : tensor<3xf32>
+      %most = arith.constant dense<2.0> : tensor<3xf32>
+      %y = math.clampf %x to [%least, %most] : tensor<3xf32>
+      return %y : tensor<3xf32>
+    })"),
+                        {makeTensor(f32, {3}, {-5, 0.5, 5})});
+  EXPECT_EQ(getNumbers(results[0]), (Numbers{-1, 0.5, 2}));
+}
+
 TEST_F(Reference, SumsNarrowValuesInF32) {
   Tensors results = run(parse(R"(
     func.func @f() -> (tensor<1x1xbf16>, tensor<1x1xbf16>) {
