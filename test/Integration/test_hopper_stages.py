@@ -1,5 +1,6 @@
 """The stage forms of a training step, on each plan of the sm_90a kernels."""
 
+import re
 from dataclasses import replace
 
 import c_api
@@ -8,8 +9,9 @@ import numpy as np
 import pytest
 from harness import assert_same_bits, cases
 from hopper_stages import Stage, swiglu_and_its_operands, swiglu_gradient
+from sabotage import Sabotage
 from test_hopper import CHAINED, STYLES, compile_everywhere
-from test_hopper_code import assert_multiplies_without_stalls
+from test_hopper_code import PROXY_FENCE, assert_multiplies_without_stalls
 
 pytestmark = pytest.mark.parametrize("target", [hopper.TARGET])
 
@@ -134,6 +136,17 @@ def test_a_callers_rows_may_have_any_stride(moe_run):
         stage.check(tensors | views, results)
 
 
+def test_emulator_catches_inputs_that_are_overwritten_early(tool, moe_run):
+    stage = replace(PLUS, body=lambda d, a: [d * a], ins=(("a", "bf16"),))
+    module, _ = compile_everywhere(moe_run, stage.ir, "pingpong 128x128")
+    inputs = moe_run.save("inputs", stage.random(*GROUPS[0]))
+    sabotage = Sabotage(tool, module, inputs, ("--arch", "sm_90a"))
+    (kernel,) = sabotage.launched
+    after_reading = rb"(?s)(ldmatrix(?:(?!ldmatrix).)*?)" + PROXY_FENCE
+    errors = sabotage.replace(sabotage.find(kernel, after_reading), rb"\1")
+    assert re.search(f"kernel '{kernel}'.*proxy", errors), errors
+
+
 NARROW = dict(experts=128, depth=1536, width=256)
 
 
@@ -143,6 +156,7 @@ NARROW = dict(experts=128, depth=1536, width=256)
         "up": (replace(UP, **NARROW), "cooperative 128x256"),
         "chained": (replace(FED, **NARROW, next_width=1536), CHAINED),
         "backward": (replace(BACKWARD, **NARROW), "pingpong 128x128"),
+        "backward_short": (replace(BACKWARD, **NARROW), "pingpong 64x128"),
         "backward_wide": (replace(PAIRED, **NARROW, interleaved=True), "cooperative 128x256"),
         "plus": (replace(PLUS, experts=128, depth=256, width=1536), "pingpong 128x192"),
     },

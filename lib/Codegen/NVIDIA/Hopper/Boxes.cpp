@@ -91,3 +91,21 @@ void Box::write(size_t first, ArrayRef<Val> pieces) const {
                   return kb.bitcast(pair, kb.getI32Type());
                 }));
 }
+
+Ptr Staging::take() const {
+  KernelBuilder &kb = data.address.getBuilder();
+  Val first = 0;
+  if (batch < boxes) {
+    first = next.load();
+    next.store((first + batch) % boxes);
+  }
+  awaitStoreSources(kb, boxes / batch - 1);
+  Warp(kb).synchronize();
+  return data.plusBytes(first * SharedLayout::boxBytes);
+}
+
+void Staging::publish() const {
+  KernelBuilder &kb = data.address.getBuilder();
+  fenceSharedProxy(kb);
+  Warp(kb).synchronize();
+}

@@ -37,6 +37,20 @@ struct Box : SharedTile {
   void write(size_t first, llvm::ArrayRef<Val> pieces) const;
 };
 
+/// A warp's staging memory. As boxes, it is filled and stored in rotation, a
+/// batch at a time. The warp calls `commitStores` once for each batch.
+struct Staging {
+  /// Waits until the next batch's boxes have been read, and gives the first.
+  Ptr take() const;
+  /// Lets `storeBox`, and the other threads, read what the warp has written.
+  void publish() const;
+
+  Ptr data;
+  int boxes, batch;
+  /// A variable that starts at 0: the first box of the next batch.
+  Ptr next;
+};
+
 } // namespace moe::nvidia::hopper
 
 #endif // MOE_LIB_CODEGEN_NVIDIA_HOPPER_BOXES_H

@@ -11,9 +11,10 @@ using namespace moe::nvidia;
 using namespace moe::nvidia::hopper;
 
 Epilogue::Epilogue(DeviceKernel &kernel, const Stage &stage, const Plan &plan,
-                   const WarpMemory &memory, std::optional<KeptRows> kept)
-    : kernel(kernel), kb(kernel.kb), stage(stage), plan(plan), warp(kb),
-      staging(memory.staging.data.as(kb.getF32Type())),
+                   const SharedLayout &layout, const WarpMemory &memory,
+                   std::optional<KeptRows> kept)
+    : kernel(kernel), kb(kernel.kb), stage(stage), plan(plan), layout(layout),
+      warp(kb), staging(memory.staging.data.as(kb.getF32Type())),
       blocks(plan.getBlocks()),
       runs(int(llvm::divideCeil(
           std::min<int64_t>(plan.getResultColumns(stage), stage.width),
@@ -133,8 +134,8 @@ Vals Epilogue::evaluate(size_t piece, ArrayRef<Val> sums,
 }
 
 void Epilogue::finishStaged(ArrayRef<Val> sums, const Run &first) const {
-  int rawColumns = SharedLayout::getStagedColumns(stage);
-  StagedSums staged{staging, SharedLayout::getStagedPitch(stage),
+  int rawColumns = layout.stagedColumns;
+  StagedSums staged{staging, layout.getStagedPitch(),
                     rawColumns / int(stage.products), stage.interleaved,
                     // The other sums leave few registers for long arithmetic.
                     /*mostLanes=*/stage.looksUp ? 8 : 2};

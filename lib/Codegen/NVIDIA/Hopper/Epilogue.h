@@ -33,7 +33,7 @@ struct WarpMemory {
 class Epilogue {
 public:
   Epilogue(DeviceKernel &kernel, const Stage &stage, const Plan &plan,
-           const WarpMemory &memory,
+           const SharedLayout &layout, const WarpMemory &memory,
            std::optional<KeptRows> kept = std::nullopt);
 
   /// Each warp finishes its rows by itself. Their inputs are on their way while
@@ -62,6 +62,7 @@ private:
   KernelBuilder &kb;
   const Stage &stage;
   const Plan &plan;
+  const SharedLayout &layout;
   Warp warp;
   Ptr staging;
   /// A warp has this many blocks, and runs in each.

@@ -62,9 +62,9 @@ public:
     if (plan.chained) {
       kept = {(shared + layout.kept).as(stage.getChainable()->lhs), plan.rows};
       second.emplace(kernel, *stage.getChainable(), plan, ring, kept);
-      secondEpilogue.emplace(kernel, second->stage, plan, memory);
+      secondEpilogue.emplace(kernel, second->stage, plan, layout, memory);
     }
-    epilogue.emplace(kernel, stage, plan, memory, kept);
+    epilogue.emplace(kernel, stage, plan, layout, memory, kept);
     if (plan.waveRows)
       summation.emplace(kernel, stage, plan, walk);
   }

@@ -123,13 +123,19 @@ SharedLayout::SharedLayout(const Stage &stage, const Plan &plan) {
   bool decodes = plan.style == Plan::Decode;
   bool storesBoxes = !decodes && last.finishesInRegisters;
   int warps = decodes ? 1 : 4 * plan.getConsumers();
-  // Beside many sums, a heavy epilogue has no registers for a run's results.
-  if (storesBoxes && !plan.chained && plan.countSums() > side &&
-      (!stage.boxedInputs.empty() || !stage.hasShortEpilogue()))
-    batch = std::max(countBoxes(stage.boxedResults), 1);
+  // A heavy epilogue would spill if a run's results waited in registers. Beside
+  // few sums it has room for them, which is needed if they are many.
+  int resultBoxes = countBoxes(last.boxedResults);
+  if (storesBoxes && !plan.chained &&
+      (!stage.boxedInputs.empty() || !stage.hasShortEpilogue()) &&
+      (plan.countSums() > side || resultBoxes <= 4))
+    batch = std::max(resultBoxes, 1);
+  if (last.sumsRows)
+    stagedColumns = int(MatmulStageOp::summedColumns * last.products);
+  auto getStagedBytes = [&] { return warpRows * getStagedPitch() * 4; };
   stagingBytes = decodes       ? plan.rows * plan.getTransposedPitch() * 4
                  : storesBoxes ? batch * boxBytes
-                               : warpRows * getStagedPitch(last) * 4;
+                               : getStagedBytes();
   inputBytes = storesBoxes ? countBoxes(stage.boxedInputs) * boxBytes : 0;
   int64_t inputBarrierBytes = inputBytes ? warps * 8 : 0;
   int64_t keptBytes = plan.chained ? plan.rows * stage.width * 2 : 0;
@@ -139,19 +145,28 @@ SharedLayout::SharedLayout(const Stage &stage, const Plan &plan) {
   int64_t spare = (decodes ? halfBytes : wholeBytes) - keptBytes -
                   int64_t(warps) * (stagingBytes + inputBytes) - barrierBytes -
                   inputBarrierBytes - tableBytes;
-  // With a second box, a warp fills one while the other is being stored.
-  // Further ones spare it a wait for each result, but are not worth a step of
-  // the ring.
-  constexpr int64_t enoughStages = 4;
-  for (int boxes = batch + 1;
-       storesBoxes && boxes <= std::max(countBoxes(last.boxedResults), 2);
-       ++boxes) {
-    int64_t left = spare - int64_t(warps) * boxBytes;
-    if (left / stepBytes <
-        std::min(spare / stepBytes, boxes == 2 ? enoughStages : mostStages))
-      break;
-    stagingBytes += boxBytes;
+  // Gives each warp `bytes`, unless that takes the ring below `enough` stages.
+  auto growStaging = [&](int bytes, int64_t enough) {
+    int64_t left = spare - int64_t(warps) * (bytes - stagingBytes);
+    if (left / stepBytes < std::min(spare / stepBytes, enough))
+      return false;
+    stagingBytes = bytes;
     spare = left;
+    return true;
+  };
+  constexpr int64_t enoughStages = 4;
+  if (storesBoxes) {
+    // With a second box, a warp fills one while the other is being stored.
+    // Further ones spare it a wait for each result.
+    for (int boxes = batch + 1; boxes <= std::max(resultBoxes, 2); ++boxes)
+      if (!growStaging(boxes * boxBytes,
+                       boxes == 2 ? enoughStages : mostStages))
+        break;
+  } else if (!decodes && last.looksUp && stagedColumns < side) {
+    // A combine then reads whole lines of the rows that it looks up.
+    int narrow = std::exchange(stagedColumns, side);
+    if (!growStaging(getStagedBytes(), enoughStages))
+      stagedColumns = narrow;
   }
   stages = int(std::clamp<int64_t>(spare / stepBytes, 0, mostStages));
 

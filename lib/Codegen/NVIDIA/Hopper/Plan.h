@@ -76,15 +76,9 @@ struct Plan {
 struct SharedLayout {
   SharedLayout(const Stage &stage, const Plan &plan);
 
-  /// The raw columns, and their pitch, of the sums that a warp stages at once.
-  static int getStagedColumns(const Stage &stage) {
-    return stage.sumsRows ? int(MatmulStageOp::summedColumns * stage.products)
-                          : 32;
-  }
-  static int getStagedPitch(const Stage &stage) {
-    return getStagedColumns(stage) + 8;
-  }
   static constexpr int boxBytes = warpRows * slabRowBytes;
+
+  int getStagedPitch() const { return stagedColumns + 8; }
 
   int stages; ///< Of the ring, which comes first.
   int64_t kept, inputs, staging, barriers, inputBarriers, table, end;
@@ -94,6 +88,8 @@ struct SharedLayout {
   int stagingBytes;
   /// The boxes that it fills together: one, or all those of a run of columns.
   int batch = 1;
+  /// The raw columns of the sums that a warp stages at once.
+  int stagedColumns = 32;
 };
 
 } // namespace moe::nvidia::hopper

@@ -86,16 +86,10 @@ SmallVector<Box> ResultWriter::takeBoxes(ArrayRef<Target> batch,
                                          const Run &run) const {
   if (!batch.front().map)
     return {Box(kept->at(run.rowInTile, run.firstColumn))};
-  Val first = 0;
-  if (staging.batch < staging.boxes) {
-    first = staging.next.load();
-    staging.next.store((first + staging.batch) % staging.boxes);
-  }
-  awaitStoreSources(kb, staging.boxes / staging.batch - 1);
-  warp.synchronize();
+  Ptr first = staging.take();
   SmallVector<Box> boxes;
   for (auto [i, target] : llvm::enumerate(batch))
-    boxes.emplace_back((staging.data + (first + i) * SharedLayout::boxBytes)
+    boxes.emplace_back(first.plusBytes(i * SharedLayout::boxBytes)
                            .as(target.matrix->getElementType()));
   return boxes;
 }
@@ -145,8 +139,7 @@ void ResultWriter::write(function_ref<Vals(size_t)> evaluate,
     }
     if (!batch.front().map)
       continue;
-    fenceSharedProxy(kb);
-    warp.synchronize();
+    staging.publish();
     for (auto [target, box] : llvm::zip_equal(batch, boxes))
       store(box, target, run);
     commitStores(kb); // Even with no store, so that groups count batches.

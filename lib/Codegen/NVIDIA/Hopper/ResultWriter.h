@@ -8,16 +8,6 @@
 
 namespace moe::nvidia::hopper {
 
-/// A warp's staging memory. As boxes, it is filled and stored in rotation.
-struct Staging {
-  Ptr data;
-  int boxes;
-  /// How many of them are filled together.
-  int batch;
-  /// The first box of the next batch.
-  Ptr next;
-};
-
 /// A warp's rows, of which `rows.rows` are live, and 64 of their columns.
 struct Run {
   RowTile rows;
