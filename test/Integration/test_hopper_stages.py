@@ -11,7 +11,7 @@ from harness import assert_same_bits, cases
 from hopper_stages import Stage, swiglu_and_its_operands, swiglu_gradient
 from sabotage import Sabotage
 from test_hopper import CHAINED, STYLES, compile_everywhere
-from test_hopper_code import PROXY_FENCE, assert_multiplies_without_stalls
+from test_hopper_code import PROXY_FENCE, assert_multiplies_without_stalls, disassemble
 
 pytestmark = pytest.mark.parametrize("target", [hopper.TARGET])
 
@@ -155,8 +155,6 @@ NARROW = dict(experts=128, depth=1536, width=256)
     {
         "up": (replace(UP, **NARROW), "cooperative 128x256"),
         "chained": (replace(FED, **NARROW, next_width=1536), CHAINED),
-        "backward": (replace(BACKWARD, **NARROW), "pingpong 128x128"),
-        "backward_short": (replace(BACKWARD, **NARROW), "pingpong 64x128"),
         "backward_wide": (replace(PAIRED, **NARROW, interleaved=True), "cooperative 128x256"),
         "plus": (replace(PLUS, experts=128, depth=256, width=1536), "pingpong 128x192"),
     },
@@ -164,3 +162,13 @@ NARROW = dict(experts=128, depth=1536, width=256)
 def test_kernels_assemble_cleanly(tool, moe_run, stage, plan):
     plans = hopper.put_everywhere(plan, hopper.list_plans(moe_run, stage.ir))
     assert_multiplies_without_stalls(tool, moe_run, stage, plans)
+
+
+@pytest.mark.parametrize("plan", ["pingpong 64x128", "pingpong 128x128"])
+def test_the_next_inputs_are_requested_before_the_arithmetic(tool, moe_run, plan):
+    ir = replace(BACKWARD, **NARROW).ir
+    plans = hopper.put_everywhere(plan, hopper.list_plans(moe_run, ir))
+    ptx = hopper.compile_with(moe_run, ir, plans, "layer.ptx", "--emit=ptx")
+    (code,) = disassemble(tool, ptx).values()
+    assert "FMUL" not in re.search("LDSM.*?UTMALDG", code, re.S)[0]
+    assert code.count("STSM") == 3 * 4  # One copy of the epilogue, which fills three boxes.

@@ -64,20 +64,22 @@ void Epilogue::forEachRun(ArrayRef<Val> sums, RunVisitor visit) const {
   });
 }
 
-void Epilogue::whenLive(const Run &run, function_ref<void()> body) const {
-  Val isLive = run.rows.rows > 0;
-  if (stage.width % (int64_t(runs) * side) != 0)
-    isLive = isLive & (run.firstColumn < stage.width);
-  kb.when(isLive, body);
+Val Epilogue::isLive(const Run &run) const {
+  Val hasRows = run.rows.rows > 0;
+  return stage.width % (int64_t(runs) * side) == 0
+             ? hasRows
+             : hasRows & (run.firstColumn < stage.width);
 }
 
-void Epilogue::request(const Run &run) const {
-  whenLive(run, [&] { inputs->request(run.rows.firstRow, run.firstColumn); });
+void Epilogue::request(const WarpTile &share, Val block, Val number) const {
+  Run run = share.getRun(block, number);
+  inputs->request(isLive(run) & (block < blocks), run.rows.firstRow,
+                  run.firstColumn);
 }
 
 void Epilogue::finishInRegisters(const WarpTile &share,
                                  function_ref<Vals()> multiply) const {
-  request(share.getRun(0, 0));
+  request(share, 0, 0);
   // A thread has two rows in each block.
   SmallVector<Vals> ofRows;
   for (int i = 0; i < 2 * blocks; ++i) {
@@ -89,14 +91,12 @@ void Epilogue::finishInRegisters(const WarpTile &share,
 
   forEachRun(multiply(), [&](Val block, Val number, ArrayRef<Val> sums) {
     Run run = share.getRun(block, number);
-    whenLive(run, [&] {
+    kb.when(isLive(run), [&] {
       SmallVector<Vals> fetched = inputs->take();
       Val isLast = (run.firstColumn + side >= stage.width) |
                    equal(kb.i32(number), runs - 1);
-      Val nextBlock = select(isLast, block + 1, block);
-      kb.when(nextBlock < blocks, [&] {
-        request(share.getRun(nextBlock, select(isLast, 0, number + 1)));
-      });
+      request(share, select(isLast, block + 1, block),
+              select(isLast, 0, number + 1));
       for (auto [i, input] : llvm::enumerate(stage.rowInputs))
         for (int half = 0; half < 2; ++half)
           fetched[input].push_back(select(equal(block, 0), ofRows[half][i],

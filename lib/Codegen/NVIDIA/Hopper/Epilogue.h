@@ -50,8 +50,8 @@ private:
   using RunVisitor = llvm::function_ref<void(Val, Val, llvm::ArrayRef<Val>)>;
 
   void forEachRun(llvm::ArrayRef<Val> sums, RunVisitor visit) const;
-  void whenLive(const Run &run, llvm::function_ref<void()> body) const;
-  void request(const Run &run) const;
+  Val isLive(const Run &run) const;
+  void request(const WarpTile &share, Val block, Val number) const;
   Vals evaluate(size_t piece, llvm::ArrayRef<Val> sums,
                 llvm::ArrayRef<Vals> fetched, const Run &run) const;
   void finishInRegisters(const WarpTile &share,

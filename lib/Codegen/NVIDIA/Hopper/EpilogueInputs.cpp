@@ -31,10 +31,10 @@ Box EpilogueInputs::getBox(const BoxedMatrix &matrix, int number) const {
       (boxes + number * SharedLayout::boxBytes).as(matrix.getElementType()));
 }
 
-void EpilogueInputs::request(Val firstRow, Val firstColumn) const {
+void EpilogueInputs::request(Val exists, Val firstRow, Val firstColumn) const {
   if (maps.empty())
     return;
-  onLeader(kb, [&] {
+  auto start = [&] {
     arrived.arriveExpecting(countBoxes(stage.boxedInputs) *
                             SharedLayout::boxBytes);
     int number = 0;
@@ -45,7 +45,10 @@ void EpilogueInputs::request(Val firstRow, Val firstColumn) const {
         loadBox(box.data, map, {column, firstRow, 0}, arrived,
                 createStreamingPolicy(kb));
       }
-  });
+  };
+  // ptxas would turn a branch into predicates, and then start the copies only
+  // after the arithmetic that should hide them. It leaves a loop alone.
+  kb.forEach(pin(kb.i32(exists))[0], [&](Val) { onLeader(kb, start); });
 }
 
 SmallVector<Vals> EpilogueInputs::take() const {

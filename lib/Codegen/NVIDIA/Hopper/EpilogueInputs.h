@@ -18,9 +18,9 @@ public:
   /// Loads the stage's `rowInputs`.
   Vals loadRow(Val row, Val expert) const;
 
-  /// Starts to copy a run of the stage's `boxedInputs`. The last has been
-  /// taken.
-  void request(Val firstRow, Val firstColumn) const;
+  /// Starts to copy a run of the stage's `boxedInputs`, if it `exists`. The
+  /// last has been taken.
+  void request(Val exists, Val firstRow, Val firstColumn) const;
   /// Waits for that run. Gives the pieces of each of `ins`, or none.
   llvm::SmallVector<Vals> take() const;
 

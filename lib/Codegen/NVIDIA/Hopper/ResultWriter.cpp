@@ -17,25 +17,29 @@ public:
   RowSums(Kernel &kernel, const Stage &stage,
           const MatmulStageOp::Output &output, const Run &run)
       : kernel(kernel), kb(kernel.kb), stage(stage), output(output), run(run),
-        warp(kb) {}
+        warp(kb) {
+    for (int pair = 0; pair < side / 4 / stage.getLanes(); ++pair)
+      terms.push_back(kb.variable(kb.f32(0)));
+  }
 
-  /// Takes each piece in turn.
+  /// Takes each piece in turn. Those that a branch skips count as zero.
   void add(const Vals &yielded) {
     Val term = kb.reduceLanes(yielded[output.firstValue], std::plus());
     if (stage.width % summed != 0) {
       Val column = getPieceColumn(warp, pieces, stage.getLanes());
       term = select(run.firstColumn + column < stage.width, term, 0);
     }
-    if (pieces++ % 2 == 0)
-      terms.push_back(term);
+    if (pieces % 2 == 0)
+      upper = term;
     else
-      terms.back() = trade(terms.back(), term, 1);
+      terms[pieces / 2].store(trade(upper, term, 1));
+    ++pieces;
   }
 
   void store() const {
     Vals sums;
     for (size_t i = 0, half = terms.size() / 2; i < half; ++i)
-      sums.push_back(trade(terms[i], terms[half + i], 2));
+      sums.push_back(trade(terms[i].load(), terms[half + i].load(), 2));
     Val total = sumNeighbours(warp, kb.fromLanes(sums), /*threads=*/1);
     TensorRef result = kernel.getTensor(output.tensor);
     Val row = warp.thread / 4 + warp.thread % 2 * 8;
@@ -63,7 +67,9 @@ private:
   const Run &run;
   Warp warp;
   size_t pieces = 0;
-  Vals terms;
+  Val upper;
+  /// A variable for each two pieces.
+  SmallVector<Ptr> terms;
 };
 } // namespace
 
@@ -124,19 +130,30 @@ void ResultWriter::write(function_ref<Vals(size_t)> evaluate,
     // Meanwhile the last stores leave the boxes.
     evaluateUpTo(staging.batch > 1 ? Box::piecesAtOnce : pieces);
     SmallVector<Box> boxes = takeBoxes(batch, run);
-    for (size_t first = 0; first < pieces; first += Box::piecesAtOnce) {
-      evaluateUpTo(first + Box::piecesAtOnce);
-      for (auto [target, box] : llvm::zip_equal(batch, boxes)) {
-        size_t each = pieces / target.matrix->countBoxes();
-        if (int(first / each) != target.number)
-          continue;
-        Vals values;
-        for (const Vals &all :
-             ArrayRef(yielded).slice(first, Box::piecesAtOnce))
-          values.push_back(getPiece(*target.matrix, all));
-        box.write(first % each, values);
+    auto fill = [&](size_t begin, size_t end) {
+      for (size_t first = begin; first < end; first += Box::piecesAtOnce) {
+        evaluateUpTo(first + Box::piecesAtOnce);
+        for (auto [target, box] : llvm::zip_equal(batch, boxes)) {
+          size_t each = pieces / target.matrix->countBoxes();
+          if (int(first / each) != target.number)
+            continue;
+          Vals values;
+          for (const Vals &all :
+               ArrayRef(yielded).slice(first, Box::piecesAtOnce))
+            values.push_back(getPiece(*target.matrix, all));
+          box.write(first % each, values);
+        }
       }
-    }
+    };
+    // These branches also keep ptxas from starting every piece at once, which
+    // spills.
+    constexpr int quarters = 4;
+    for (int i = 0; i < quarters; ++i)
+      kb.when(
+          i > 0 && staging.batch > 1
+              ? run.firstColumn + i * side / quarters < stage.width
+              : 1,
+          [&] { fill(i * pieces / quarters, (i + 1) * pieces / quarters); });
     if (!batch.front().map)
       continue;
     staging.publish();
