@@ -17,79 +17,72 @@ static constexpr int64_t zeroedItemBytes = 256 << 10;
 
 /// Fetches the elements that the epilogue reads and writes at a place.
 static void fetchElements(Kernel &kernel, MatmulStageOp op, Val row, Val column,
-                          int lanes) {
+                          int64_t columns) {
   for (auto [input, map] :
        llvm::zip_equal(op.getIns(), op.getIndexingMapsArray())) {
     TensorRef tensor = kernel.getTensor(input);
     if (!tensor.splat && map.getNumResults() == 2 &&
         map.getResult(0).isFunctionOfDim(MatmulStageOp::Row) &&
         map.getResult(1).isFunctionOfDim(MatmulStageOp::Column))
-      prefetchLine(tensor.at({row, column}));
+      prefetchElements(tensor.at({row, column}), columns);
   }
   for (const Output &output : op.getOutputs()) {
     if (output.kind == Output::RowSums)
       continue;
-    bool interleaves = output.kind == Output::Pair && op.getInterleaved();
-    for (int64_t part = 0; part < output.countValues(); ++part)
-      prefetchLine(kernel.getTensor(output.tensor)
-                       .at({row, interleaves ? column * 2 + part * lanes
-                                             : column + part * op.getWidth()}));
+    TensorRef result = kernel.getTensor(output.tensor);
+    if (output.kind == Output::Pair && op.getInterleaved())
+      prefetchElements(result.at({row, column * 2}), columns * 2);
+    else
+      for (int64_t part = 0; part < output.countValues(); ++part)
+        prefetchElements(result.at({row, column + part * op.getWidth()}),
+                         columns);
   }
+}
+
+/// One row's sums of a product, for `columns` columns from a panel's first on.
+static Val loadSums(KernelBuilder &kb, const MatmulPlan &plan, int64_t product,
+                    int columns, function_ref<Ptr(int64_t panel)> getSums) {
+  int run = int(plan.tile.getPanelSums() / plan.products);
+  if (columns <= run)
+    return (getSums(0) + product * run).load(columns);
+  Val front = (getSums(0) + product * run).load(run);
+  Val back = loadSums(kb, plan, product, columns - run,
+                      [&](int64_t panel) { return getSums(panel + 1); });
+  front = kb.padWithZeros(front, columns);
+  return kb.shuffle(front, kb.padWithZeros(back, columns), columns,
+                    [&](int i) { return i < run ? i : columns + i - run; });
 }
 
 void cpu::finishStrip(Kernel &kernel, MatmulStageOp op, const MatmulPlan &plan,
                       const RowBlock &block, const Strip &strip,
                       function_ref<Ptr(Val, Val)> getSums) {
   KernelBuilder &kb = kernel.kb;
-  int lanes = plan.tile.lanes, tail = int(plan.width % lanes);
-  int64_t perPanel = 2 / plan.products;
-  Val first = strip.firstPanel * perPanel;
-  Val vectors = min(strip.panels * perPanel, plan.vectors - first);
-  auto rowSums = llvm::filter_to_vector(op.getOutputs(), [](Output output) {
-    return output.kind == Output::RowSums;
-  });
-  Vals zeros(rowSums.size(),
-             kb.constant(kb.withLanes(kb.getF32Type(), lanes), 0));
-
-  // Writes the elements of vector `i`, and gives its terms of each row sum.
-  auto finish = [&](Val r, Val i, int columns) {
-    Ptr from = getSums(i / perPanel, r) + i % perPanel * lanes;
-    OutputPlace place{block.firstRow + r, (first + i) * lanes, block.expert};
+  auto finish = [&](Val r, Val i, const OutputPlace &place, int columns) {
     Vals sums;
-    for (int product = 0; product < plan.products; ++product)
-      sums.push_back((from + product * lanes).load(columns));
+    for (int64_t product = 0; product < plan.products; ++product)
+      sums.push_back(loadSums(kb, plan, product, columns, [&](int64_t panel) {
+        return getSums(i + panel, r);
+      }));
     Vals yielded = emitEpilogue(kernel, op, sums, place);
     storeElements(kernel, op, yielded, place);
-    return llvm::map_to_vector(rowSums, [&](Output output) {
-      return kb.padWithZeros(yielded[output.firstValue], lanes);
-    });
+    for (const Output &output : op.getOutputs())
+      if (output.kind == Output::RowSums)
+        kernel.getTensor(output.tensor)
+            .store({place.row, place.column / MatmulStageOp::summedColumns},
+                   kb.reduceLanes(yielded[output.firstValue], std::plus()));
   };
 
+  int whole = int(plan.epilogueColumns), tail = int(plan.width % whole);
   kb.forEach(block.rows, [&](Val r) {
-    Val row = block.firstRow + r;
     Val ahead = block.firstRow + min(r + rowsAhead, block.rows - 1);
-    kb.loop(vectors, zeros, [&](Val i, Vals running) {
-      Val column = (first + i) * lanes, end = column + lanes;
-      fetchElements(kernel, op, ahead, column, lanes);
-      Vals terms = kb.choose(
-          tail == 0 ? Val(1) : end <= plan.width,
-          [&] { return finish(r, i, lanes); },
-          [&] { return finish(r, i, tail); });
-      if (rowSums.empty())
-        return running;
-      for (auto [sum, term] : llvm::zip_equal(running, terms))
-        sum = sum + term;
-      constexpr int64_t summed = MatmulStageOp::summedColumns;
-      return kb.choose(
-          equal(end % summed, 0) | (end >= plan.width),
-          [&] {
-            for (auto [output, sum] : llvm::zip_equal(rowSums, running))
-              kernel.getTensor(output.tensor)
-                  .store({row, column / summed},
-                         kb.reduceLanes(sum, std::plus()));
-            return zeros;
-          },
-          [&] { return running; });
+    kb.forEach({0, strip.panels, plan.epiloguePanels}, [&](Val i) {
+      Val column = (strip.firstPanel + i) * (whole / plan.epiloguePanels);
+      OutputPlace place{block.firstRow + r, column, block.expert};
+      fetchElements(kernel, op, ahead, column, whole);
+      kb.when(
+          tail == 0 ? Val(1) : column < plan.width - tail,
+          [&] { finish(r, i, place, whole); },
+          [&] { finish(r, i, place, tail); });
     });
   });
 }

@@ -107,6 +107,8 @@ private:
             getTermRow(task, op, pass.strip.term, block.firstRow + top + r);
         kb.forEach(pass.units, [&](Val i) {
           Val unit = pass.firstUnit + i;
+          // The next pass reads on from where this one stops.
+          prefetchLine(from + (unit + pass.units) * unitDepth);
           Ptr to = getPackedRows(tiling, t, pass, i) + r * unitDepth;
           withUnitLoader(kb, plan, unit, [&](function_ref<Val(Ptr)> load) {
             to.store(load(from + unit * unitDepth));
@@ -133,8 +135,7 @@ private:
     PanelSource source = weights.readPanel(pass, i, tiling.tiles);
     kb.forEach(tiling.tiles, [&](Val t) {
       Prefetch prefetch = source.prefetch;
-      for (Ptr &from : prefetch.from)
-        from = from.plusBytes(t * pass.units * prefetch.unitBytes);
+      prefetch.firstUnit = prefetch.firstUnit + t * pass.units;
       multiplyTile(kb, tile,
                    {tiling.getQuanta(t), getPackedRows(tiling, t, pass, 0),
                     tiling.getHeight(t), source.weights,

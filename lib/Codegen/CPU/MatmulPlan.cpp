@@ -42,7 +42,9 @@ MatmulPlan::MatmulPlan(MatmulStageOp op, const Isa &isa)
 
   int64_t rowUnitBytes = tile.getUnitDepth() * sizeOf(tile.lhs);
   int64_t passBytes = getCacheBytes(isa) / 512;
-  blockRows = 192;
+  // A shallow product's epilogue may cost more than it, and wants long rows.
+  bool isShallow = !op.getCounts() && terms * depth <= 256;
+  blockRows = isShallow ? 48 : 192;
   passUnits = divideCeilSigned(
       units, divideCeilSigned(units * rowUnitBytes, passBytes));
   keepsRows = terms * units * rowUnitBytes <= 12 << 10;
@@ -52,11 +54,17 @@ MatmulPlan::MatmulPlan(MatmulStageOp op, const Isa &isa)
       keepsRows ? (terms * divideCeilSigned(units, passUnits) | 1) * passUnits
                 : passUnits;
   maxStripPanels = 64;
-  tallStripPanels = 8;
-  stripQuantum = sumsRows(op) ? MatmulStageOp::summedColumns * products /
-                                    tile.getPanelSums()
-                              : 1;
-  slabPanels = 16;
-  slabUnits = getCacheBytes(isa) / 8 / tile.getPanelUnitBytes();
+  tallStripPanels = isShallow ? 32 : 8;
+  // Two vectors hide each other's latency.
+  epilogueColumns =
+      sumsRows(op) ? MatmulStageOp::summedColumns : 2 * tile.lanes;
+  epiloguePanels = epilogueColumns * products / tile.getPanelSums();
+  // They stay in L1 for all of a block's tiles. AMX would spend such short
+  // passes moving its sums.
+  repackUnits =
+      tile.engine == Engine::Tiles
+          ? passUnits
+          : std::min((16 << 10) / tile.getPanelUnitBytes(), passUnits);
+  slabUnits = getCacheBytes(isa) / 16 / tile.getPanelUnitBytes();
   shortRows = op.getBatchInvariant() ? 0 : 4;
 }

@@ -72,11 +72,14 @@ struct MatmulPlan {
   int64_t rowPitchUnits;
   /// The most panels in a strip, and the most if its block is the tallest.
   int64_t maxStripPanels, tallStripPanels;
-  /// Strips are multiples of this many panels, so that none cuts a row sum.
-  int64_t stripQuantum;
-  /// Plain [in, out] weights are fetched a whole pass of a strip ahead. These
-  /// are the most panels in such a strip, and the most times the pass's units.
-  int64_t slabPanels, slabUnits;
+  /// The columns that the epilogue takes at once, and the panels that hold
+  /// them. Strips are multiples of these.
+  int64_t epilogueColumns, epiloguePanels;
+  /// The most units of a panel of plain weights that are repacked at once.
+  int64_t repackUnits;
+  /// Plain [in, out] weights are fetched a whole pass ahead. This bounds its
+  /// units times its panels.
+  int64_t slabUnits;
   /// Blocks with up to this many rows multiply plain weights where they lie,
   /// in another order of summation.
   int shortRows;

@@ -13,6 +13,8 @@ static constexpr int64_t itemsPerThread = 16;
 /// depend on where a group is cut.
 static constexpr int64_t leastBlockRows = 16;
 
+static constexpr int64_t tallBlockRows = 32;
+
 MatmulScratch::MatmulScratch(Host &host, MatmulStageOp op,
                              const MatmulPlan &plan) {
   const TileShape &tile = plan.tile;
@@ -21,7 +23,7 @@ MatmulScratch::MatmulScratch(Host &host, MatmulStageOp op,
   int64_t rowBytes =
       plan.rowPitchUnits * tile.getUnitDepth() * sizeOf(tile.lhs);
   int64_t panelBytes = tile.getPanelSums() * 4;
-  int64_t repackedBytes = plan.passUnits * tile.getPanelUnitBytes();
+  int64_t repackedBytes = plan.repackUnits * tile.getPanelUnitBytes();
 
   // Very many threads on a small batch make do with shorter blocks.
   Val budget =
@@ -69,21 +71,23 @@ MatmulSchedule::MatmulSchedule(Host &host, MatmulStageOp op,
     Val blockRows = task.pass(scratch.blockRows);
     return listBlocks(task, op, blockRows, task.pass(blocks));
   });
-  Val count = totals[0], height = totals[1];
+  Val count = totals[0];
   liveRows = totals[2];
 
-  Val tallest = roundUp(height, plan.tile.rowQuantum);
+  Val tallest = roundUp(totals[1], plan.tile.rowQuantum);
   Val threads = host.getInteger(offsetof(MoeAbiCall, threads));
+  Val wantedItems = threads * itemsPerThread;
+  // Plain [in, out] weights are read in runs as wide as a strip. That counts
+  // for more than balance, above all where few rows wait for them.
+  if (plan.layout == Layout::InOut)
+    wantedItems = wantedItems / select(host.kb.i64(isPacked) > 0, 1,
+                                       select(tallest > tallBlockRows, 2, 4));
   Val widest = min(min(scratch.stripRows / tallest, plan.maxStripPanels),
-                   count * plan.panels / (threads * itemsPerThread));
-  if (plan.layout == Layout::InOut) {
-    Val repacks = equal(host.kb.i64(isPacked), 0) & (height > plan.shortRows);
-    widest = select(repacks, min(widest, plan.slabPanels), widest);
-  }
-  Val quanta = ceilDiv(plan.panels, plan.stripQuantum);
-  Val mostQuanta = max(widest / plan.stripQuantum, 1);
+                   count * plan.panels / wantedItems);
+  Val quanta = ceilDiv(plan.panels, plan.epiloguePanels);
+  Val mostQuanta = max(widest / plan.epiloguePanels, 1);
   stripPanels =
-      ceilDiv(quanta, ceilDiv(quanta, mostQuanta)) * plan.stripQuantum;
+      ceilDiv(quanta, ceilDiv(quanta, mostQuanta)) * plan.epiloguePanels;
   strips = ceilDiv(plan.panels, stripPanels);
   items = count * strips;
 }

@@ -25,6 +25,11 @@ void cpu::prefetchLine(Ptr address) {
                          forReading, intoL2, dataCache);
 }
 
+void cpu::prefetchElements(Ptr first, int64_t count) {
+  for (int64_t at = 0; at < count * sizeOf(first.element); at += lineBytes)
+    prefetchLine(first.plusBytes(at));
+}
+
 void cpu::streamLines(Ptr to, Val values) {
   KernelBuilder &kb = values.getBuilder();
   LLVM::StoreOp::create(kb, kb.convert(values, to.element), to.address,
@@ -32,10 +37,19 @@ void cpu::streamLines(Ptr to, Val values) {
                         /*isVolatile=*/false, /*isNonTemporal=*/true);
 }
 
-static void prefetchStep(const Prefetch &prefetch, Val unit, Val step) {
+static Val getUnitOffset(KernelBuilder &kb, const Prefetch &prefetch,
+                         Val unit) {
+  // Some CPUs take far longer to divide 64 bits.
+  Val number = kb.i32(prefetch.firstUnit + unit),
+      run = kb.i32(prefetch.runUnits);
+  Val runs = number / run * prefetch.runBytes;
+  return runs + number % run * prefetch.unitBytes;
+}
+
+static void prefetchStep(const Prefetch &prefetch, Val unitOffset, Val step) {
   for (Ptr from : prefetch.from)
-    prefetchLine(from.plusBytes(unit * prefetch.unitBytes)
-                     .plusBytes(step * prefetch.stepBytes));
+    prefetchLine(
+        from.plusBytes(unitOffset).plusBytes(step * prefetch.stepBytes));
 }
 
 /// The f32 weights of one of a step's depths.
@@ -94,8 +108,9 @@ static void multiplyInVectors(KernelBuilder &kb, const TileShape &shape,
   Vals sums = kb.loop(units, initial, [&](Val unit, const Vals &before) {
     Ptr rows = p.rows + unit * p.unitRows * shape.getUnitDepth();
     Val steps = min(p.steps - unit * shape.lanes, shape.lanes);
+    Val fetched = getUnitOffset(kb, p.prefetch, unit);
     return kb.loop(steps, before, [&](Val step, Vals running) {
-      prefetchStep(p.prefetch, unit, step);
+      prefetchStep(p.prefetch, fetched, step);
       Val offset = unit * shape.getUnitBytes() + step * shape.getStepBytes();
       multiplyStep(
           kb, shape, rows + step * shape.getWordDepth(),
@@ -155,8 +170,9 @@ static void multiplyInTiles(KernelBuilder &kb, const TileShape &shape,
       for (int v = 0; v < 2; ++v)
         sums(q, v).addProduct(rows(q), weights(v));
     }
+    Val fetched = getUnitOffset(kb, p.prefetch, unit);
     for (int step = 0; step < shape.lanes; ++step)
-      prefetchStep(p.prefetch, unit, step);
+      prefetchStep(p.prefetch, fetched, step);
   });
   forEachSum([&](TileRegister r, Ptr at) { r.store(at, pitch); });
 }
@@ -181,19 +197,12 @@ void cpu::withEngine(KernelBuilder &kb, const TileShape &shape,
 }
 
 /// The values of `p`, in the order of the microkernel's parameters.
-static auto getFields(TileProduct &p) {
-  return std::array{&p.quanta,
-                    &p.rows.address,
-                    &p.unitRows,
-                    &p.weights[0].address,
-                    &p.weights[1].address,
-                    &p.steps,
-                    &p.sums.address,
-                    &p.isFirst,
-                    &p.prefetch.from[0].address,
-                    &p.prefetch.from[1].address,
-                    &p.prefetch.stepBytes,
-                    &p.prefetch.unitBytes};
+static SmallVector<Val *> getFields(TileProduct &p) {
+  SmallVector<Val *> fields{
+      &p.quanta, &p.rows.address, &p.weights[0].address, &p.weights[1].address,
+      &p.steps,  &p.sums.address, &p.unitRows,           &p.isFirst};
+  llvm::append_range(fields, p.prefetch.getFields());
+  return fields;
 }
 
 void cpu::multiplyTile(KernelBuilder &caller, const TileShape &shape,

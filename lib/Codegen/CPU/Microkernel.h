@@ -9,11 +9,20 @@
 namespace moe::cpu {
 
 /// The weights to fetch into L2 while a microkernel runs: a line from each
-/// address for every step. They advance by `stepBytes` within a unit, and each
-/// unit starts `unitBytes` after the last.
+/// address for every step. They advance by `stepBytes` within a unit. Units
+/// start `unitBytes` apart within a run, and runs `runBytes` apart.
 struct Prefetch {
   std::array<Ptr, 2> from;
-  Val stepBytes, unitBytes;
+  Val stepBytes = 0, unitBytes = 0;
+  Val runUnits = INT32_MAX, runBytes = 0;
+  /// The units that earlier calls have fetched.
+  Val firstUnit = 0;
+
+  auto getFields() {
+    return std::array{&from[0].address, &from[1].address, &stepBytes,
+                      &unitBytes,       &runUnits,        &runBytes,
+                      &firstUnit};
+  }
 };
 
 /// A block's rows, cut into tiles of nearly equal height.
@@ -58,6 +67,8 @@ void withEngine(KernelBuilder &kb, const TileShape &shape,
 Val dotPairs(Val sums, Val a, Val b);
 
 void prefetchLine(Ptr address);
+/// Fetches a line for each line's worth of `count` elements.
+void prefetchElements(Ptr first, int64_t count);
 
 /// Stores whole, aligned lines past the caches. A fence must follow.
 void streamLines(Ptr to, Val values);

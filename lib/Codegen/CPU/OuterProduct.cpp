@@ -12,6 +12,15 @@ using namespace mlir;
 using namespace moe;
 using namespace moe::cpu;
 
+/// Rounds to the nearest even bf16, in half the usual instructions. A NaN among
+/// such sums has nothing in its low half that could carry, so it needs no test.
+static Val roundSumsOfBf16(KernelBuilder &kb, Val sums) {
+  Val bits = kb.bitcast(sums, kb.getI32Type());
+  Val halves = kb.bitcast(bits + 0x7FFF + (bits >> 16 & 1), kb.getBF16Type());
+  return kb.shuffle(halves, halves, sums.getLanes(),
+                    [](int i) { return 2 * i + 1; });
+}
+
 namespace {
 struct Item {
   RowBlock group;
@@ -88,8 +97,8 @@ private:
       return getFactorRow(task, op, side, group.firstRow + row);
     };
     int64_t width = side == Side::Lhs ? plan.height : plan.width;
-    packAlongWidth(kb, tile, {getRow, group.rows, width, 1}, range, packed,
-                   vectorBytes, unitBytes);
+    packAlongWidth(kb, tile, {getRow, group.rows, width, 1, /*isCold=*/true},
+                   range, packed, vectorBytes, unitBytes);
   }
 
   void packBlock(const RowBlock &group, const RowPass &pass, Val top,
@@ -156,7 +165,7 @@ private:
                       pass.steps,
                       at,
                       isFirst,
-                      {{at, at}, 0, 0}});
+                      Prefetch{{at, at}}});
         kb.when(pass.isLast, [&] { finishTile(place, at); });
       });
     });
@@ -171,10 +180,9 @@ private:
 
   void fetchTile(const ResultTile &place) {
     kb.forEach(place.rows, [&](Val r) {
-      Ptr row = locate(op.getOnto() ? Value(op.getOnto()) : op, place, r);
-      for (int64_t byte = 0; byte < tile.getPanelSums() * sizeOf(row.element);
-           byte += lineBytes)
-        prefetchLine(row.plusBytes(byte));
+      prefetchElements(locate(op, place, r), tile.getPanelSums());
+      if (op.getOnto())
+        prefetchElements(locate(op.getOnto(), place, r), tile.getPanelSums());
     });
   }
 
@@ -185,6 +193,8 @@ private:
         if (op.getOnto())
           values =
               kb.f32(locate(op.getOnto(), place, r).load(columns)) + values;
+        else if (tile.lhs.isBF16() && op.getType().getElementType().isBF16())
+          values = roundSumsOfBf16(kb, values);
         store(locate(op, place, r), values);
       });
     };

@@ -31,13 +31,14 @@ OuterProductPlan::OuterProductPlan(OuterProductOp op, const Isa &isa)
       height(op.getLhs().getType().getDimSize(1)),
       width(op.getRhs().getType().getDimSize(1)) {
   // Whole tiles and whole panels on every instruction set.
-  blockRows = std::min<int64_t>(96, llvm::alignTo(height, tile.lanes));
+  blockRows = std::min<int64_t>(192, llvm::alignTo(height, tile.lanes));
   blocks = divideCeilSigned(height, blockRows);
   vectors = divideCeilSigned(width, int64_t(tile.lanes));
   panels = divideCeilSigned(vectors, int64_t(2));
   // An odd number of vectors spreads a tile's units over the cache's sets.
   unitRows = (blockRows / tile.lanes | 1) * tile.lanes;
-  maxPassUnits = 320 / tile.lanes;
+  // A tile of rows then stays in L1 while the strip's panels pass through.
+  maxPassUnits = 160 / tile.lanes;
   maxStripBytes = getCacheBytes(isa) / 2;
 
   // Streaming pays only for whole lines.

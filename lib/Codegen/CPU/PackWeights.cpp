@@ -1,6 +1,7 @@
 // Rearranges plain weights as the microkernel reads them.
 
 #include "PackWeights.h"
+#include "Microkernel.h"
 #include "moe/Transforms/Views.h"
 
 #include "llvm/Support/FormatVariadic.h"
@@ -115,6 +116,8 @@ static void packStep(KernelBuilder &kb, const TileShape &tile,
     Val row = kb.convert(from.loadStrided(columns, matrix.columnStride),
                          packed.element);
     halves.push_back(kb.padWithZeros(select(isPast, 0, row), lanes));
+    if (matrix.isCold)
+      prefetchElements(from.plusBytes(2 * lineBytes), columns);
   }
   for (int v = 0; v < lanes / tile.lanes; ++v)
     packed.plusBytes(vectorBytes * v)

@@ -38,6 +38,8 @@ struct DepthRows {
   llvm::function_ref<Ptr(Val depth)> getRow;
   Val depth;
   int64_t width, columnStride;
+  /// Whether nothing else fetches the rows before they are read.
+  bool isCold = false;
 };
 
 /// Packs `range` in line, as `packWeights` does, but with each unit `unitBytes`

@@ -88,20 +88,36 @@ private:
     return sums;
   }
 
+  /// Fetches one depth of a panel, and gives the panel and the depth that come
+  /// next in memory, which is quickest when read in order.
+  Vals fetchPanelRow(Val i, Val depth) {
+    int64_t columns = tile.getPanelSums() / plan.products;
+    for (int product = 0; product < plan.products; ++product) {
+      PlainMatrix matrix =
+          weights.getMatrix(weights.getChunk(pass, i), product);
+      prefetchElements(matrix.at((pass.strip.firstPanel + i) * columns, depth),
+                       columns * matrix.columnStride);
+    }
+    Val wraps = equal(i + 1, pass.strip.panels);
+    return {select(wraps, 0, i + 1), select(wraps, depth + 1, depth)};
+  }
+
   void addDepths(Val depth, int count) {
     Vals factors;
     for (Ptr row : rows)
       for (int d = 0; d < count; ++d)
         factors.push_back(kb.f32((row + (depth + d)).load()));
     int tail = int(plan.width % tile.lanes);
-    kb.forEach(pass.strip.panels, [&](Val i) {
+    Vals ahead{0, depth + depthsAhead};
+    kb.loop(pass.strip.panels, ahead, [&](Val i, Vals cursor) {
+      for (int d = 0; d < count; ++d)
+        cursor = fetchPanelRow(cursor[0], cursor[1]);
       for (int v = 0; v < 2; ++v) {
         PlainMatrix matrix = weights.getMatrix(weights.getChunk(pass, i), v);
         Val column =
             weights.getVector(pass.strip.firstPanel + i, v) * tile.lanes;
         auto load = [&](int columns) {
           return llvm::map_to_vector(llvm::seq(count), [&](int d) {
-            prefetchLine(matrix.at(column, depth + (d + depthsAhead)));
             Val loaded = matrix.at(column, depth + d)
                              .loadStrided(columns, matrix.columnStride);
             return kb.padWithZeros(kb.f32(loaded), tile.lanes);
@@ -118,6 +134,7 @@ private:
           at.store(sum);
         }
       }
+      return cursor;
     });
   }
 

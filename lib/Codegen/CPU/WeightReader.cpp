@@ -7,6 +7,24 @@ using namespace mlir;
 using namespace moe;
 using namespace moe::cpu;
 
+/// Branches between two records, whose `getFields` lists their values.
+template <typename Then, typename Otherwise>
+static auto choose(KernelBuilder &kb, Val condition, Then then,
+                   Otherwise otherwise) {
+  decltype(then()) record;
+  auto flatten = [&](auto built) {
+    record = built;
+    return llvm::map_to_vector(record.getFields(),
+                               [](Val *field) { return *field; });
+  };
+  Vals values = kb.choose(
+      condition, [&] { return flatten(then()); },
+      [&] { return flatten(otherwise()); });
+  for (auto [field, value] : llvm::zip_equal(record.getFields(), values))
+    *field = value;
+  return record;
+}
+
 WeightReader::WeightReader(Kernel &kernel, MatmulStageOp op,
                            const MatmulPlan &plan,
                            const PackedArguments &packing, Ptr repacked)
@@ -91,9 +109,9 @@ Val WeightReader::getPassUnits(const Strip &strip, Val rows) const {
   if (plan.keepsRows)
     whenPacked = ceilDiv(plan.units, ceilDiv(rows * plan.units,
                                              plan.blockRows * plan.passUnits));
-  Val whenPlain = plan.passUnits;
+  Val whenPlain = plan.repackUnits;
   if (plan.layout == Layout::InOut)
-    whenPlain = min(plan.slabUnits / max(strip.panels, 8), whenPlain);
+    whenPlain = min(max(plan.slabUnits / strip.panels, 1), whenPlain);
   return select(packed, whenPacked, whenPlain);
 }
 
@@ -113,45 +131,59 @@ Prefetch WeightReader::fetchOutIn(const DepthPass &pass, Val i, Val tiles) {
           ceilDiv(tile.getStepBytes(), tiles)};
 }
 
-/// The next pass is fetched in bands of rows, one row for each address of a
-/// unit's steps, so that memory is read in long runs. A few neighbouring panels
-/// share each band.
+/// A block of few tiles waits for memory, which is quickest when read in order.
+/// So each address runs along the next pass's rows, those of one product or
+/// half of them, if that skips no line. Otherwise each panel fetches its own
+/// columns.
 Prefetch WeightReader::fetchInOut(const DepthPass &pass, Val i, Val tiles) {
   Val panels = pass.strip.panels;
   Chunk next = getNextChunk(pass, panels);
-  int64_t bandRows = tile.getPanelSums() / plan.products;
-  Val bands = ceilDiv(pass.units * tile.getUnitDepth(), bandRows);
-  Val sharers = max(panels / bands, 1);
-  Val band = min(i / sharers, bands - 1);
   PlainMatrix matrix = getMatrix(next, 0);
-  int64_t element = sizeOf(tile.weight);
-  Val shareBytes =
-      ceilDiv(panels * (bandRows * matrix.columnStride * element), sharers);
-  auto start = [&](int v) {
-    bool isApart = plan.products == 2;
-    Val row = band * bandRows + (isApart ? 0 : v * tile.lanes);
-    return (getPlainColumn(next, isApart ? v : 0, 0) + row * matrix.depthStride)
-        .plusBytes(i % sharers * shareBytes);
+  int64_t element = sizeOf(tile.weight),
+          rowBytes = matrix.depthStride * element;
+  int64_t panelBytes =
+      tile.getPanelSums() / plan.products * matrix.columnStride * element;
+  int64_t unitRows = tile.getUnitDepth() * plan.products / 2;
+  auto start = [&](Val row, Val panel, int v) {
+    Ptr corner = getPlainColumn(next, plan.products == 2 ? v : 0, 0);
+    return corner.plusBytes(row * rowBytes + panel * panelBytes);
   };
-  return {{start(0), start(1)},
-          matrix.depthStride * element,
-          ceilDiv(shareBytes, tiles * pass.units)};
+  Val runUnits = panels * tiles / unitRows;
+  return choose(
+      kernel.kb,
+      (tiles <= 2) & (runUnits * tile.lanes * lineBytes >= panels * panelBytes),
+      [&] {
+        Val half = plan.products == 2 ? 0 : pass.units * unitRows;
+        Val unitBytes = ceilDiv(panels * panelBytes, runUnits);
+        return Prefetch{{start(0, 0, 0), start(half, 0, 1)},
+                        ceilDiv(unitBytes, tile.lanes),
+                        unitBytes,
+                        runUnits,
+                        rowBytes,
+                        i * tiles * pass.units};
+      },
+      [&] {
+        // Two vectors of 16-bit weights share a line, so they take turns.
+        int64_t depths = tile.getWordDepth();
+        Ptr second = plan.products == 2 ? start(i % depths, i, 1)
+                     : depths == 2 ? start(1, i, 1)
+                                   : start(0, i, 1).plusBytes(panelBytes / 2);
+        return Prefetch{
+            {start(plan.products == 2 ? i % depths : 0, i, 0), second},
+            depths * rowBytes,
+            0,
+            tiles,
+            tile.getUnitDepth() * rowBytes};
+      });
 }
 
 PanelSource WeightReader::readPanel(const DepthPass &pass, Val i, Val tiles) {
-  auto flatten = [](const PanelSource &s) {
-    return Vals{s.weights[0].address,       s.weights[1].address,
-                s.prefetch.from[0].address, s.prefetch.from[1].address,
-                s.prefetch.stepBytes,       s.prefetch.unitBytes};
-  };
-  Vals v = kernel.kb.choose(
-      packed, [&] { return flatten(readPacked(pass, i, tiles)); },
+  return choose(
+      kernel.kb, packed, [&] { return readPacked(pass, i, tiles); },
       [&] {
-        return flatten({repack(getChunk(pass, i), pass.units),
-                        plan.layout == Layout::OutIn
-                            ? fetchOutIn(pass, i, tiles)
-                            : fetchInOut(pass, i, tiles)});
+        return PanelSource{repack(getChunk(pass, i), pass.units),
+                           plan.layout == Layout::OutIn
+                               ? fetchOutIn(pass, i, tiles)
+                               : fetchInOut(pass, i, tiles)};
       });
-  auto at = [&](int n) { return Ptr{v[n], tile.weight}; };
-  return {{at(0), at(1)}, {{at(2), at(3)}, v[4], v[5]}};
 }

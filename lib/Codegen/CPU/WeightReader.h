@@ -27,11 +27,17 @@ struct DepthPass {
 struct PanelSource {
   std::array<Ptr, 2> weights;
   Prefetch prefetch;
+
+  llvm::SmallVector<Val *> getFields() {
+    llvm::SmallVector<Val *> fields{&weights[0].address, &weights[1].address};
+    llvm::append_range(fields, prefetch.getFields());
+    return fields;
+  }
 };
 
 class WeightReader {
 public:
-  /// `repacked` is the thread's memory for one pass of a panel.
+  /// `repacked` is the thread's memory for `plan.repackUnits` of a panel.
   WeightReader(Kernel &kernel, MatmulStageOp op, const MatmulPlan &plan,
                const PackedArguments &packing, Ptr repacked);
 
