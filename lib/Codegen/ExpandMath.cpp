@@ -48,14 +48,6 @@ static LogicalResult expandPower(math::PowFOp op, PatternRewriter &rewriter) {
   return success();
 }
 
-/// Upstream's expansion has the two bounds the wrong way round.
-static LogicalResult expandClamp(math::ClampFOp op, PatternRewriter &rewriter) {
-  Value raised = arith::MaximumFOp::create(rewriter, op.getLoc(), op.getValue(),
-                                           op.getMin());
-  rewriter.replaceOpWithNewOp<arith::MinimumFOp>(op, raised, op.getMax());
-  return success();
-}
-
 static LogicalResult expandLog10(math::Log10Op op, PatternRewriter &rewriter) {
   ImplicitLocOpBuilder b(op.getLoc(), rewriter);
   Value natural = math::LogOp::create(b, op.getOperand());
@@ -181,7 +173,6 @@ struct ExpandMathPass : moe::impl::ExpandMathPassBase<ExpandMathPass> {
     RewritePatternSet patterns(&getContext());
     populateMathAlgebraicSimplificationPatterns(patterns);
     patterns.add(expandPower, /*benefit=*/0);
-    patterns.add(expandClamp);
     patterns.add(expandLog10);
     math::populateExpansionPatterns(
         patterns,

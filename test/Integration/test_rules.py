@@ -80,7 +80,7 @@ def test_scalar_rules(moe_run):
     def evaluate(point):
         return {n: f(point[f"{n}.a"], point[f"{n}.b"]) for n, (_, f) in SCALAR_CASES.items()}
 
-    results = moe_run(function.finish(**results), tensors, "--grad")
+    results = moe_run(function.finish(**results), tensors, "--grad", "--check")
     for name, expected in evaluate(tensors).items():
         np.testing.assert_allclose(results[name], expected, atol=1e-5, err_msg=name)
     assert_gradients(evaluate, tensors, results)

@@ -16,9 +16,10 @@ class MoE_Pass<string name> : Pass<name, "::mlir::ModuleOp"> {
 def DecomposePass : MoE_Pass<"moe-decompose"> {
   let summary = "Rewrites a layer in primitives and upstream ops";
   let description = [{
-    Expands `moe.gate` around `moe.top_k`, splits `moe.dispatch` into
-    `moe.route` and `moe.gather`, and removes exchanges with one rank. Ids and
-    slots that no op of the dialect produced pass through `moe.check_index`.
+    Expands `moe.gate` around its primitives, `moe.mask`, `moe.random` and
+    `math.clampf`. Splits `moe.dispatch` into `moe.route` and `moe.gather`, and
+    removes exchanges with one rank. Ids and slots that no op of the dialect
+    produced pass through `moe.check_index`.
   }];
 }
 
@@ -89,15 +90,16 @@ def FormMatmulStagesPass : MoE_Pass<"moe-form-matmul-stages"> {
   let description = [{
     Needs decomposed, normalised IR. Each `moe.expert_matmul` and dense matmul
     becomes a `moe.matmul_stage`, which takes in the gather before it, a second
-    product of the same rows, and the elementwise ops after it.
+    product of the same rows, and the elementwise ops after it. Each
+    `moe.outer_product` takes in a gather, and a cast or a sum after it.
   }];
 }
 
 def FormRowStagesPass : MoE_Pass<"moe-form-row-stages"> {
   let summary = "Groups what is left into stages that work row by row";
   let description = [{
-    Leaves only stages, views of tensors and size computations. Any other op is
-    an error.
+    Cuts reductions across tokens into parts. Leaves only stages, views of
+    tensors and size computations. Any other op is an error.
   }];
 }
 
@@ -105,8 +107,9 @@ def WidenArithmeticPass : MoE_Pass<"moe-widen-arithmetic"> {
   let summary = "Makes stages compute in f32";
   let description = [{
     Arithmetic on bf16 and f16 is done in f32, without fast-math flags. Inside
-    a fused body nothing is rounded to the narrow type, unless a selection
-    (an op with integer results) depends on it. Products that one depends on become `batch_invariant`.
+    a fused body nothing is rounded to the narrow type, unless it passes through
+    `moe.rounded` or a selection (an op with integer results) depends on it.
+    Products that one depends on become `batch_invariant`.
   }];
 }
 

@@ -189,12 +189,6 @@ static void attachArithmetic(MLIRContext &c) {
     Real first = p.d * sign(p.x);
     return Terms{first * sign(p.y)};
   });
-  attachTerms<math::ClampFOp>(c, [](Point p) {
-    Real isInside = equals(p.x, p.r), clamped = choose(isInside, 0, p.d);
-    Real isLeast = equals(p.y, p.r);
-    return Terms{choose(isInside, p.d, 0), choose(isLeast, clamped, 0),
-                 choose(isLeast, 0, clamped)};
-  });
   attachTerms<math::CeilOp, math::FloorOp, math::RoundOp, math::RoundEvenOp,
               math::TruncOp>(c, [](Point) { return Terms{}; });
   [&]<typename... Ops>(std::tuple<Ops...>) {
