@@ -21,7 +21,6 @@ using namespace moe::nvidia::hopper;
 
 static constexpr int loadingWarps = 4, multiplyingWarps = 8;
 static constexpr int loadingThreads = loadingWarps * warpSize;
-static constexpr int storedBoxBytes = warpRows * slabRowBytes;
 static constexpr Side bothSides[] = {Side::Lhs, Side::Rhs};
 
 namespace {
@@ -33,7 +32,8 @@ struct OuterLayout {
     // With a second box, a warp fills one while the other is being stored.
     constexpr int64_t blockBytes = 227 << 10;
     for (boxes = 2;; --boxes) {
-      barriers = staging + int64_t(multiplyingWarps) * boxes * storedBoxBytes;
+      barriers =
+          staging + int64_t(multiplyingWarps) * boxes * SharedLayout::boxBytes;
       queue = barriers + int64_t(2) * plan.tile.stages * Barrier::bytes;
       end = queue + OuterQueue::getBytes(plan);
       if (end <= blockBytes)
@@ -93,8 +93,11 @@ public:
     };
     auto asConsumer = [&] {
       setRegisters(kb, startRegisters, 216);
+      Val own = (warp - loadingWarps) * (layout.boxes * SharedLayout::boxBytes);
+      Staging staging{shared + layout.staging + own, layout.boxes, /*batch=*/1,
+                      kb.variable(kb.i32(0))};
       queue.forEach(/*claims=*/0, [&](const OuterTile &tile) {
-        write(multiply(tile.terms.rows), tile);
+        write(multiply(tile.terms.rows), tile, staging);
       });
       awaitStores(kb);
     };
@@ -236,11 +239,8 @@ private:
   }
 
   /// Each warp writes its 16 rows by itself, through its own staging memory.
-  void write(ArrayRef<Val> sums, OuterTile tile) {
-    Val own = warp - loadingWarps;
-    Ptr staging =
-        shared + layout.staging + own * (layout.boxes * storedBoxBytes);
-    tile.top = tile.top + own * warpRows;
+  void write(ArrayRef<Val> sums, OuterTile tile, const Staging &staging) {
+    tile.top = tile.top + (warp - loadingWarps) * warpRows;
     kb.when(tile.top < plan.height, [&] {
       kb.when(
           resultMap ? equal(writer.getParts(), 1) : 0,
@@ -265,18 +265,15 @@ private:
     return pieces;
   }
 
-  void storeBoxes(ArrayRef<Val> sums, const OuterTile &tile, Ptr staging) {
+  void storeBoxes(ArrayRef<Val> sums, const OuterTile &tile,
+                  const Staging &staging) {
     Type element = op.getType().getElementType();
     forEachRun(sums, tile, side, [&](int first, ArrayRef<Val> run) {
-      Box box(
-          (staging + first / side % layout.boxes * storedBoxBytes).as(element));
       Vals pieces = getPieces(run, element);
-      awaitStoreSources(kb, first == 0 ? 0 : layout.boxes - 1);
-      Warp(kb).synchronize();
+      Box box(staging.take().as(element));
       for (size_t i = 0; i < pieces.size(); i += Box::piecesAtOnce)
         box.write(i, ArrayRef(pieces).slice(i, Box::piecesAtOnce));
-      fenceSharedProxy(kb);
-      Warp(kb).synchronize();
+      staging.publish();
       onLeader(kb, [&] {
         storeBox(*resultMap, {tile.left + first, tile.top, tile.terms.expert},
                  box.data);
@@ -285,8 +282,9 @@ private:
     });
   }
 
-  void writeStaged(ArrayRef<Val> sums, const OuterTile &tile, Ptr staging) {
-    SharedTile staged{staging.as(kb.getF32Type()), warpRows,
+  void writeStaged(ArrayRef<Val> sums, const OuterTile &tile,
+                   const Staging &staging) {
+    SharedTile staged{staging.data.as(kb.getF32Type()), warpRows,
                       layout.boxes * slabRowBytes / 4};
     forEachRun(sums, tile, staged.columns, [&](int first, ArrayRef<Val> run) {
       for (auto [i, piece] : llvm::enumerate(getPieces(run, kb.getF32Type())))
