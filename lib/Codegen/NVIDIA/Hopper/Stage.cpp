@@ -139,7 +139,7 @@ static void addBoxedInput(SmallVectorImpl<BoxedMatrix> &matrices, Value input,
   view.offset -= part;
   if (!isInMemory(view.root) || !hasAlignedRows(view, parts))
     return;
-  auto matrix = llvm::find_if(matrices, [&](const BoxedMatrix &other) {
+  auto *matrix = llvm::find_if(matrices, [&](const BoxedMatrix &other) {
     return other.view.root == view.root && other.view.offset == view.offset &&
            other.view.strides == view.strides && !other.values[part];
   });
