@@ -5,6 +5,7 @@
 #include "MatmulStages.h"
 #include "moe/Transforms/Lanes.h"
 #include "moe/Transforms/Operands.h"
+#include "moe/Transforms/Views.h"
 
 #include "mlir/Analysis/TopologicalSortUtils.h"
 
@@ -126,6 +127,12 @@ bool Fusion::isPossible() {
 }
 
 void Fusion::apply(bool keepsRoundings) {
+  // Kernels know interleaved weights by the even columns coming first.
+  auto getOffset = [](MatmulStageOp stage) {
+    return resolveView(stage.getWeights()[0]).value_or(StridedView()).offset;
+  };
+  if (getOffset(stages.back()) < getOffset(stages.front()))
+    std::swap(stages.front(), stages.back());
   SmallVector<Operation *> members = getMembersInOrder();
   IRRewriter rewriter(members.back());
   StageOperands operands(stages.front());
