@@ -30,7 +30,9 @@ FailureOr<moe::Target> moe::parseTarget(StringRef text, Location loc) {
 
 void moe::buildLowerPipeline(OpPassManager &pm, StringRef target,
                              const Tuning &tuning) {
-  buildFusePipeline(pm);
+  buildNormalizePipeline(pm);
+  pm.addPass(createAllowApproximationsPass());
+  buildStagePipeline(pm);
   pm.addPass(createAllowApproximationsPass());
   pm.addPass(createPlanMemoryPass());
   pm.addPass(createGeneratePass({target.str()}, tuning));

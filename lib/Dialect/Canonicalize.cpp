@@ -75,8 +75,7 @@ static LogicalResult foldTranspose(ExpertMatmulOp op,
     return rewriter.notifyMatchFailure(op, "the weights are not transposed");
   rewriter.modifyOpInPlace(op, [&] {
     op.getWeightsMutable().assign(transpose.getInput());
-    op.setLayout(op.getLayout() == Layout::OutIn ? Layout::InOut
-                                                 : Layout::OutIn);
+    op.setLayout(flip(op.getLayout()));
   });
   return success();
 }

@@ -136,6 +136,10 @@ static void replace(Operation *op, ValueRange results) {
   op->erase();
 }
 
+void moe::removeDetaches(Operation *root) {
+  root->walk([](DetachOp op) { replace(op, op.getInput()); });
+}
+
 void moe::decompose(Operation *root) {
   // Upstream's expansion swaps the bounds.
   forEach<math::ClampFOp>(root, [](GenericBuilder &b, math::ClampFOp op) {

@@ -27,6 +27,9 @@ mlir::Value emitMask(GenericBuilder &b, mlir::Value rows, mlir::Value mask,
 mlir::Value emitIdCheck(GenericBuilder &b, mlir::Value ids, int64_t experts,
                         GenericBuilder::Sizes sizes);
 
+/// Erases each `moe.detach`, once no gradient is left to derive.
+void removeDetaches(mlir::Operation *root);
+
 } // namespace moe
 
 #endif // MOE_LIB_TRANSFORMS_DECOMPOSE_H

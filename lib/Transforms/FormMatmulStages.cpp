@@ -1,6 +1,7 @@
 // Fuses products with what comes before and after them.
 
 #include "DeadRows.h"
+#include "Decompose.h"
 #include "Expansions.h"
 #include "Matchers.h"
 #include "MatmulStages.h"
@@ -137,10 +138,7 @@ struct FormMatmulStagesPass
   }
 
   void runOnOperation() override {
-    getOperation().walk([](DetachOp op) {
-      op.replaceAllUsesWith(op.getInput());
-      op.erase();
-    });
+    removeDetaches(getOperation());
     getOperation().walk(maskDeadRows);
     getOperation().walk(guardLookups);
     if (failed(

@@ -78,6 +78,14 @@ Value GenericBuilder::convert(Value value, Type type) {
   return getValueOrCreateCastToIndexLike(*this, getLoc(), type, value);
 }
 
+Value GenericBuilder::convertAll(Value tensor, Type element) {
+  return map(sizes(tensor), element, {tensor}, [&](ValueRange in) {
+    // No op converts between the two 16-bit floats.
+    bool isNarrow = isa<BFloat16Type, Float16Type>(in[0].getType());
+    return convert(isNarrow ? toF32(in[0]) : in[0], element);
+  });
+}
+
 Value GenericBuilder::at(Value tensor, ValueRange indices) {
   return tensor::ExtractOp::create(
       *this, tensor,

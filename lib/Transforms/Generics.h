@@ -54,6 +54,8 @@ public:
   Value toF32(Value value) { return convert(value, getF32Type()); }
   Value toI32(Value value) { return convert(value, getI32Type()); }
   Value toIndex(Value value) { return convert(value, getIndexType()); }
+  /// The same for each element of a tensor.
+  Value convertAll(Value tensor, mlir::Type element);
   /// Reads an element. The indices may have any integer type.
   Value at(Value tensor, mlir::ValueRange indices);
 

@@ -27,6 +27,10 @@ void moe::guardLookups(func::FuncOp function) {
   if (!function->hasAttr(MoEDialect::followsAttrName))
     return;
   function.walk([](tensor::ExtractOp op) {
+    // What is already in a stage was guarded before it got there.
+    if (op->getParentOfType<RowStageOp>() ||
+        op->getParentOfType<MatmulStageOp>())
+      return;
     GenericBuilder b(op.getLoc(), op);
     for (auto [axis, index] : llvm::enumerate(op.getIndicesMutable())) {
       if (!isUncheckedData(index.get()))

@@ -121,6 +121,14 @@ static LogicalResult dropUnreadInits(linalg::GenericOp op,
   return rewriter.notifyMatchFailure(op, "every init is read or empty");
 }
 
+/// NaN and infinity must reach the output, whatever the front end assumed.
+static void dropFastMath(arith::ArithFastMathInterface op) {
+  if (op.getFastMathFlagsAttr())
+    op->setAttr(op.getFastMathAttrName(),
+                arith::FastMathFlagsAttr::get(op.getContext(),
+                                              arith::FastMathFlags::none));
+}
+
 namespace {
 struct Generalize : OpInterfaceRewritePattern<linalg::LinalgOp> {
   using OpInterfaceRewritePattern::OpInterfaceRewritePattern;
@@ -146,6 +154,7 @@ struct NormalizePass : moe::impl::NormalizePassBase<NormalizePass> {
     populateResolveDimPatterns(patterns);
     if (failed(rewriteFully(getOperation(), std::move(patterns))))
       signalPassFailure();
+    getOperation().walk(dropFastMath);
   }
 };
 } // namespace

@@ -28,12 +28,16 @@ void moe::buildNormalizePipeline(OpPassManager &pm) {
   pm.addPass(createCSEPass());
 }
 
-void moe::buildFusePipeline(OpPassManager &pm) {
-  buildNormalizePipeline(pm);
+void moe::buildStagePipeline(OpPassManager &pm) {
   pm.addPass(createFormMatmulStagesPass());
   pm.addPass(createLowerAffinePass());
   pm.addPass(createFormRowStagesPass());
   pm.addPass(createWidenArithmeticPass());
+}
+
+void moe::buildFusePipeline(OpPassManager &pm) {
+  buildNormalizePipeline(pm);
+  buildStagePipeline(pm);
 }
 
 void moe::registerTransforms() {

@@ -89,8 +89,7 @@ static LogicalResult foldCopies(MatmulStageOp op, PatternRewriter &rewriter) {
   rewriter.modifyOpInPlace(op, [&] {
     op.getWeightsMutable().assign(copy->source);
     if (copy->transposed)
-      op.setLayout(op.getLayout() == Layout::OutIn ? Layout::InOut
-                                                   : Layout::OutIn);
+      op.setLayout(flip(op.getLayout()));
   });
   return success();
 }

@@ -32,14 +32,6 @@ static void widen(Operation *op) {
   }
 }
 
-/// NaN and infinity must reach the output, whatever the front end assumed.
-static void dropFastMath(arith::ArithFastMathInterface op) {
-  if (op.getFastMathFlagsAttr())
-    op->setAttr(op.getFastMathAttrName(),
-                arith::FastMathFlagsAttr::get(op.getContext(),
-                                              arith::FastMathFlags::none));
-}
-
 static void dropRoundings(Region &body) {
   SmallVector<arith::TruncFOp> roundings;
   body.walk([&](arith::TruncFOp op) {
@@ -68,7 +60,6 @@ struct WidenArithmeticPass
     getOperation().walk([&](Operation *op) {
       if (!isa<linalg::GenericOp, MatmulStageOp>(op))
         return;
-      op->getRegion(0).walk(dropFastMath);
       op->getRegion(0).walk(widen);
       if (!router.contains(op))
         dropRoundings(op->getRegion(0));

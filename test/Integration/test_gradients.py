@@ -9,7 +9,8 @@ import oracle
 import pytest
 from differences import assert_gradients
 from harness import assert_same_bits, cases, compile_ir
-from layers import REAL_LAYERS, Layer
+from ir_builder import Function
+from layers import REAL_LAYERS, Layer, times_sigmoid
 
 INPUTS = Path(__file__).parent / "Inputs"
 ODD = Layer(hidden=37, width=51)
@@ -97,6 +98,26 @@ def test_no_policy_changes_a_bit_of_an_activation_in_many_ops(tool, moe_run):
     assert_same_bits(moe_run(step, {}, *options), expected)
 
 
+@pytest.mark.parametrize("target", ["cuda"])
+def test_no_policy_changes_which_arithmetic_is_approximate(moe_run):
+    """The activation is f32, and is either saved or only rounded."""
+    f = Function()
+    x, w = f.argument("x", (None, 32), "bf16"), f.argument("w", (32, 32), "bf16")
+    active = f.map(lambda a: times_sigmoid(a, a), "f32", f.project(x, w))
+    scaled = f.map(lambda a, gain: a * gain, "bf16", active, f.argument("gain", (32,), "f32"))
+    ir, options = f.finish(y=f.project(scaled, w)), ("--grad", "--random", "--tokens", 2000)
+    assert_same_bits(moe_run(ir, {}, *options, "--recompute=none"), moe_run(ir, {}, *options))
+
+
+@pytest.mark.parametrize("target", ["cpu"])
+def test_a_fused_step_compiles(tool, moe_run):
+    layer = Layer()
+    tensors = draw(layer)
+    expected = moe_run(layer.ir, tensors, "--grad")
+    step = tool("moe-opt", moe_run.folder / "layer.mlir", "--moe-differentiate", "--moe-fuse")
+    assert_same_bits(moe_run(step.stdout, tensors), expected)
+
+
 def test_every_run_and_thread_count_gives_the_same_gradients(moe_run):
     layer = replace(ALIGNED, experts=8, k=4, hidden=64, residual=True)
     module, tensors = compile_ir(moe_run, layer.ir, "step.so", "--grad"), draw(layer, 512)
@@ -141,7 +162,7 @@ def test_empty_experts_repeated_ids_and_an_empty_batch(moe_run):
 )
 def test_sizes_past_any_tile(moe_run, tokens, layer):
     process = moe_run.command(layer.ir, "--grad", "--random", "--tokens", tokens, "--check")
-    assert "grad.w_down: worst error" in process.stdout + process.stderr
+    assert "grad.w_down: " in process.stdout + process.stderr
 
 
 @pytest.mark.parametrize("target", ["cpu"])

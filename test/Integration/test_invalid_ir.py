@@ -28,7 +28,7 @@ CALLER_ROUTED = Layer(routing="ids")
         "missing_attribute": (LAYER.ir.replace("experts 5", ""), "expected 'experts'"),
         "missing_attribute_in_generic_form": (
             """func.func @f(%z: tensor<?x5xf32>) {
-              %0:2 = "moe.gate"(%z) <{operandSegmentSizes = array<i32: 1, 0, 0, 0>}>
+              %0:2 = "moe.gate"(%z) <{operandSegmentSizes = array<i32: 1, 0, 0, 0, 0, 0, 0, 0>}>
                   : (tensor<?x5xf32>) -> (tensor<?x2xi32>, tensor<?x2xf32>)
               return
             }""",
@@ -63,6 +63,8 @@ def test_each_pass_runs_alone_and_twice(tool, target, tmp_path):
         process = subprocess.run(command, capture_output=True, text=True, timeout=600)
         # A pass from the middle of the pipeline may decline ops that earlier ones would remove.
         reason = "no kernel is generated" if name == "--moe-form-row-stages" else "needs --moe-"
+        if (name, times) == ("--moe-differentiate", 2):
+            reason = "is already part of a training step"
         declines = process.returncode == 1 and reason in process.stderr
         assert process.returncode == 0 or declines, f"{command}\n{process.stderr[:500]}"
 

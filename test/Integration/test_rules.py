@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 from differences import assert_gradients
 from graphs import Graph
-from ir_builder import Function, Scalar
+from ir_builder import DTYPES, Function, Scalar
 
 # $MOE_RANDOM_GRAPHS asks for a longer run.
 SEEDS = range(int(os.environ.get("MOE_RANDOM_GRAPHS", "10")))
@@ -96,6 +96,65 @@ def test_ties_share_a_gradient_and_relu_has_none_at_zero(moe_run):
     results = moe_run(function.finish(y=y), tensors, "--grad")
     gradients = [results[f"grad.{name}"].ravel().tolist() for name in "abc"]
     assert gradients == [[0, 0.5, 1], [1, 0.5, 0], [0, 0, 1]]
+    alone = moe_run(function.finish(y=y), tensors, "--grad=a")
+    np.testing.assert_array_equal(alone["grad.a"], results["grad.a"])
+
+
+REDUCTIONS = """
+!t = tensor<64x37xbf16>
+!r = tensor<64xf32>
+#all = affine_map<(r, c) -> (r, c)>
+#row = affine_map<(r, c) -> (r)>
+func.func @f(%x: !t {moe.name = "x"}, %w: !t {moe.name = "w"},
+    %ids: tensor<64xi32> {moe.name = "ids"})
+    -> (!r {moe.name = "most"}, !r {moe.name = "positive"}, !t {moe.name = "found"}) {
+  %zeros = arith.constant dense<0.0> : !r
+  %reduced:2 = linalg.generic {indexing_maps = [#all, #all, #row, #row],
+      iterator_types = ["parallel", "reduction"]}
+      ins(%x, %w : !t, !t) outs(%zeros, %zeros : !r, !r) {
+  ^bb0(%a: bf16, %b: bf16, %most: f32, %total: f32):
+    %zero = arith.constant 0.0 : f32
+    %wide_a = arith.extf %a : bf16 to f32
+    %wide_b = arith.extf %b : bf16 to f32
+    %exp = math.exp %wide_a : f32
+    %ratio = arith.divf %wide_b, %exp : f32
+    %greater = arith.maximumf %ratio, %most : f32
+    %counts = arith.cmpf ogt, %wide_a, %zero : f32
+    %sum = arith.addf %wide_a, %total : f32
+    %next = arith.select %counts, %sum, %total : f32
+    linalg.yield %greater, %next : f32, f32
+  } -> (!r, !r)
+  %found = linalg.generic {indexing_maps = [#row, #all], iterator_types = ["parallel", "parallel"]}
+      ins(%ids : tensor<64xi32>) outs(%x : !t) {
+  ^bb0(%id: i32, %out: bf16):
+    %row = arith.index_cast %id : i32 to index
+    %column = linalg.index 1 : index
+    %element = tensor.extract %w[%row, %column] : !t
+    linalg.yield %element : bf16
+  } -> !t
+  return %reduced#0, %reduced#1, %found : !r, !r, !t
+}
+"""
+
+
+def test_computed_maximum_masked_sum_and_lookup_in_bf16(moe_run):
+    def evaluate(point):
+        x, w = point["x"], point["w"]
+        most = (w / np.exp(x)).max(1, initial=0)
+        return {"most": most, "positive": np.maximum(x, 0).sum(1), "found": w[point["ids"]]}
+
+    rng = np.random.default_rng(0)
+    tensors = {"ids": rng.integers(1, 64, 64, np.int32)}
+    for name in ("x", "w", "grad.found"):
+        tensors[name] = rng.standard_normal((64, 37)).astype(DTYPES["bf16"])
+    for name in ("grad.most", "grad.positive"):
+        tensors[name] = rng.standard_normal(64, np.float32) * 9
+    assert_gradients(evaluate, tensors, moe_run(REDUCTIONS, tensors, "--grad", "--check"))
+
+    tensors["w"][0] = 0
+    results = moe_run(REDUCTIONS, tensors, "--grad", "--grad-of=most")
+    assert not results["grad.w"][0].any(), "it ties with the constant that it starts from"
+    assert (np.count_nonzero(results["grad.w"][1:], axis=1) == 1).all()
 
 
 TENSOR_OPS = """

@@ -128,3 +128,27 @@ func.func @f(%x: tensor<4xf32>) -> tensor<4xf32> {
 func.func @f_backward(%x: tensor<4xf32>) -> tensor<4xf32> {
   return %x : tensor<4xf32>
 }
+
+// -----
+
+func.func @through_a_tensor_of_bits(%x: tensor<3xf32>) -> tensor<3xf32> {
+  %mask = arith.constant dense<-65536> : tensor<3xi32>
+  %bits = arith.bitcast %x : tensor<3xf32> to tensor<3xi32>
+  %high = arith.andi %bits, %mask : tensor<3xi32>
+  // expected-error @+1 {{'arith.bitcast' op has no rule of differentiation}}
+  %y = arith.bitcast %high : tensor<3xi32> to tensor<3xf32>
+  return %y : tensor<3xf32>
+}
+
+// -----
+
+func.func @indices_can_be_saved(%x: tensor<4xf32>, %at: tensor<2x3xindex>, %none: tensor<2xindex>)
+    -> tensor<2xf32> {
+  %last = linalg.reduce { arith.maxsi } ins(%at : tensor<2x3xindex>) outs(%none : tensor<2xindex>) dimensions = [1]
+  %empty = tensor.empty() : tensor<2xf32>
+  %y = linalg.map ins(%last : tensor<2xindex>) outs(%empty : tensor<2xf32>) (%i: index, %out: f32) {
+    %found = tensor.extract %x[%i] : tensor<4xf32>
+    linalg.yield %found : f32
+  }
+  return %y : tensor<2xf32>
+}

@@ -16,11 +16,12 @@ class MoE_TargetPass<string name> : Pass<name, "::mlir::ModuleOp"> {
 
 def AllowApproximationsPass
     : Pass<"moe-allow-approximations", "::mlir::ModuleOp"> {
-  let summary = "Lets epilogues with 16-bit results use a quick exp and division";
+  let summary = "Lets what is rounded to 16 bits use a quick exp and division";
   let description = [{
-    Needs fused IR. Gives those ops the flag `afn`, which `--moe-expand-math`
-    honours on CUDA. Their error of a few f32 places is lost in the rounding to
-    16 bits. A stage that a selection reads is left as it is.
+    Gives those ops the flag `afn`, which `--moe-expand-math` honours on CUDA.
+    Their error of a few f32 places is lost in the rounding. What a selection
+    reads is left as it is. It acts on a training step before fusion, and on
+    any other function after it.
   }];
 }
 

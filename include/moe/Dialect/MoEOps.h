@@ -21,6 +21,11 @@ struct CommunicatorResource
   llvm::StringRef getName() final { return "moe.communicator"; }
 };
 
+/// The layout in which the same weights are their transpose.
+inline Layout flip(Layout layout) {
+  return layout == Layout::OutIn ? Layout::InOut : Layout::OutIn;
+}
+
 /// The axis of weights of this rank that a product sums over.
 inline unsigned getDepthAxis(Layout layout, unsigned rank) {
   return layout == Layout::OutIn ? rank - 1 : rank - 2;

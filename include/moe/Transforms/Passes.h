@@ -37,7 +37,10 @@ inline mlir::Operation *getNextStage(mlir::Operation *op) {
 /// Adds the passes that leave a layer as primitives and generics.
 void buildNormalizePipeline(mlir::OpPassManager &pm);
 
-/// Adds `--moe-fuse`: everything from a user's layer to stages.
+/// Adds the passes from there to stages.
+void buildStagePipeline(mlir::OpPassManager &pm);
+
+/// Adds `--moe-fuse`, which is both of those.
 void buildFusePipeline(mlir::OpPassManager &pm);
 
 /// Registers these passes and `--moe-fuse` for command lines.

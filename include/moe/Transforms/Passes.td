@@ -81,7 +81,7 @@ def NormalizePass : MoE_Pass<"moe-normalize"> {
   let summary = "Rewrites upstream tensor ops as `linalg.generic`";
   let description = [{
     Generalises named and elementwise ops, and makes sums of bf16 or f16 values
-    accumulate in f32 and round once.
+    accumulate in f32 and round once. Drops fast-math flags.
   }];
 }
 
@@ -106,7 +106,7 @@ def FormRowStagesPass : MoE_Pass<"moe-form-row-stages"> {
 def WidenArithmeticPass : MoE_Pass<"moe-widen-arithmetic"> {
   let summary = "Makes stages compute in f32";
   let description = [{
-    Arithmetic on bf16 and f16 is done in f32, without fast-math flags. Inside
+    Arithmetic on bf16 and f16 is done in f32. Inside
     a fused body nothing is rounded to the narrow type, unless it passes through
     `moe.rounded` or a selection (an op with integer results) depends on it.
     Products that one depends on become `batch_invariant`.

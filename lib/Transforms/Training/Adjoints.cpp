@@ -33,9 +33,7 @@ Value moe::convertTensor(GenericBuilder &b, Value tensor, Type element) {
     Value second = convertTensor(b, join.getSecond(), element);
     return JoinOp::create(b, first, second, join.getInterleaved());
   }
-  return b.map(b.sizes(tensor), element, {tensor}, [&](ValueRange in) {
-    return b.convert(widenScalar(b, in[0]), element);
-  });
+  return b.convertAll(tensor, element);
 }
 
 Value moe::buildOnes(GenericBuilder &b, Value like, int64_t width,
@@ -59,9 +57,12 @@ void Adjoints::follow(ArrayRef<Operation *> ops) {
       continue;
     // A float's bits are followed too, or it would silently get no gradient.
     bool keepsBits =
-        isa<arith::BitcastOp>(op) || !llvm::all_of(inputs, isFloat);
+        !llvm::all_of(inputs, isFloat) || op->walk([](arith::BitcastOp) {
+                                              return WalkResult::interrupt();
+                                            }).wasInterrupted();
     for (Value result : op->getResults())
-      if (isFloat(result) || (keepsBits && !result.getType().isInteger(1)))
+      if (isFloat(result) ||
+          (keepsBits && !getElementTypeOrSelf(result).isInteger(1)))
         activate(result);
   }
 }

@@ -1,10 +1,13 @@
 // Adds the requested gradients to a function, and splits the step that results.
 
+#include "../Decompose.h"
 #include "../RowOps.h"
 #include "Rules.h"
 #include "Step.h"
 #include "moe/Dialect/Names.h"
+#include "moe/Dialect/Steps.h"
 #include "moe/Transforms/Extent.h"
+#include "moe/Transforms/Views.h"
 
 #include "../MatmulStages.h"
 #include "mlir/Pass/PassManager.h"
@@ -151,8 +154,18 @@ static LogicalResult addGradients(func::FuncOp function, ArrayRef<Tensor> wrt,
     giveGradient(function, argument, gradient);
   }
   moveRouteWeights(ArrayRef(listOps(body)).drop_front(forward.size()));
-  function.walk([](DetachOp op) { op.replaceAllUsesWith(op.getInput()); });
+  removeDetaches(function);
   return success();
+}
+
+/// Lets rules see that an element is a constant.
+static void inlineSplats(linalg::GenericOp op) {
+  auto builder = OpBuilder::atBlockBegin(op.getBody());
+  for (OpOperand *input : op.getDpsInputOperands())
+    if (TypedAttr splat =
+            op.isScalar(input) ? nullptr : getSplatValue(input->get()))
+      op.getMatchingBlockArgument(input).replaceAllUsesWith(
+          arith::ConstantOp::create(builder, op.getLoc(), splat));
 }
 
 /// Brings a normalised function to the form that the rules expect.
@@ -164,8 +177,10 @@ static LogicalResult prepare(func::FuncOp function) {
     if (!op.hasTrait<OpTrait::IsTerminator>() && !isMemoryEffectFree(&op))
       return op.emitOpError(
           "has effects, so its function cannot be differentiated");
-    if (auto generic = dyn_cast<linalg::GenericOp>(op))
+    if (auto generic = dyn_cast<linalg::GenericOp>(op)) {
       sinkScalars(generic);
+      inlineSplats(generic);
+    }
   }
   RewritePatternSet patterns(function.getContext());
   populateDirectSlicePatterns(patterns);
@@ -225,7 +240,7 @@ struct DifferentiatePass : moe::impl::DifferentiatePassBase<DifferentiatePass> {
     for (auto each : module.getOps<func::FuncOp>()) {
       if (!each.isPublic() || (!function.empty() && each.getName() != function))
         continue;
-      if (each->hasAttr(MoEDialect::followsAttrName))
+      if (isPartOfStep(each))
         return each.emitOpError("is already part of a training step");
       chosen.push_back(each);
     }

@@ -6,6 +6,7 @@
 #include "Rules.h"
 #include "moe/Transforms/Extent.h"
 #include "moe/Transforms/Operands.h"
+#include "moe/Transforms/Views.h"
 
 #include "llvm/ADT/SmallBitVector.h"
 
@@ -52,20 +53,28 @@ static Value buildSum(GenericBuilder &b, ArrayRef<OpFoldResult> loopSizes,
 }
 
 /// Whether the body only ever adds to `total`, and yields it as `result`.
-static bool isSum(Value total, unsigned result) {
-  while (total.hasOneUse()) {
-    OpOperand &use = *total.use_begin();
-    Operation *user = use.getOwner();
-    unsigned place = use.getOperandNumber();
-    if (isa<linalg::YieldOp>(user))
-      return place == result;
-    if (!isa<arith::AddFOp, arith::ExtFOp, arith::TruncFOp>(user) &&
-        !(isa<arith::SubFOp>(user) && place == 0) &&
-        !(isa<math::FmaOp>(user) && place == 2))
+static bool isSum(BlockArgument total, unsigned result) {
+  llvm::SmallPtrSet<Value, 4> sums{total};
+  auto holdsTotal = [&](Value value) { return sums.contains(value); };
+  Block *body = total.getOwner();
+  for (Operation &op : body->without_terminator()) {
+    auto count = llvm::count_if(op.getOperands(), holdsTotal);
+    if (count == 0 && llvm::none_of(getInputs(&op), holdsTotal))
+      continue;
+    bool adds =
+        isa<arith::SelectOp>(op)
+            ? count == 2
+            : count == 1 &&
+                  (isa<arith::AddFOp, arith::ExtFOp, arith::TruncFOp>(op) ||
+                   (isa<arith::SubFOp>(op) && holdsTotal(op.getOperand(0))) ||
+                   (isa<math::FmaOp>(op) && holdsTotal(op.getOperand(2))));
+    if (!adds)
       return false;
-    total = user->getResult(0);
+    sums.insert(op.getResult(0));
   }
-  return false;
+  ValueRange yielded = body->getTerminator()->getOperands();
+  return holdsTotal(yielded[result]) &&
+         llvm::count_if(yielded, holdsTotal) == 1;
 }
 
 /// If `next` is the greater or lesser of `total` and a candidate, the
@@ -84,6 +93,11 @@ static Value matchExtremum(Value next, Value total) {
   if (!llvm::is_contained(pair, total))
     return nullptr;
   return pair[0] == total ? pair[1] : pair[0];
+}
+
+static LogicalResult refuseRunningTotal(Operation *op) {
+  return op->emitOpError("has no rule of differentiation for a reduction whose "
+                         "terms depend on a running total");
 }
 
 static bool isSameSize(OpFoldResult a, OpFoldResult b) {
@@ -109,6 +123,8 @@ private:
   Value sum(Value term, AffineMap map, Type element,
             llvm::SmallBitVector skippedLoops = {});
   LogicalResult seed(OpOperand &init, Value gradient);
+  AffineMap indexBy(const llvm::SmallBitVector &loops);
+  Value repeatExtremum(OpOperand &init, Value &candidate);
   void seedExtremum(OpOperand &init, Value candidate, Value gradient);
   Value scatter(Value term, Value tensor, ValueRange indices);
   Value sumForOperand(Value term, OpOperand &operand);
@@ -208,29 +224,66 @@ Value GenericRule::sum(Value term, AffineMap map, Type element,
                   element, copyTerm);
 }
 
-/// The candidates that equal the extremum share its gradient.
+/// The map to a tensor over `loops`, whose first size may then be dynamic.
+AffineMap GenericRule::indexBy(const llvm::SmallBitVector &loops) {
+  auto order = llvm::to_vector_of<unsigned>(loops.set_bits());
+  llvm::sort(order, [&](unsigned a, unsigned b) {
+    return std::pair(isa<Attribute>(loopSizes[a]), a) <
+           std::pair(isa<Attribute>(loopSizes[b]), b);
+  });
+  return AffineMap::getMultiDimMapWithTargets(loopSizes.size(), order,
+                                              b.getContext());
+}
+
+/// A candidate that is computed twice may differ in its last place, and then
+/// equal no extremum. So this stores the candidates, makes `candidate` the
+/// stored one, and gives the extremum of those.
+Value GenericRule::repeatExtremum(OpOperand &init, Value &candidate) {
+  unsigned number = op.getTiedOpResult(&init).getResultNumber();
+  Operation *combiner =
+      body.getTerminator()->getOperand(number).getDefiningOp();
+  AffineMap all = indexBy(llvm::SmallBitVector(loopSizes.size(), true));
+  Type type = candidate.getType();
+  Value stored =
+      sum(isNarrow(type) ? RoundedOp::create(inside, candidate) : candidate,
+          all, type);
+  auto combine = [&](OpBuilder &, Location, ValueRange in) {
+    IRMapping mapping;
+    mapping.map(candidate, in[0]);
+    mapping.map(body.getArgument(init.getOperandNumber()), in[1]);
+    if (auto select = dyn_cast<arith::SelectOp>(combiner))
+      b.clone(*select.getCondition().getDefiningOp(), mapping);
+    linalg::YieldOp::create(b, b.clone(*combiner, mapping)->getResults());
+  };
+  auto extremum =
+      linalg::GenericOp::create(b, init.get().getType(), stored, init.get(),
+                                ArrayRef{all, op.getMatchingIndexingMap(&init)},
+                                op.getIteratorTypesArray(), combine);
+  candidate = read(stored, all);
+  return extremum.getResult(0);
+}
+
+/// The candidates that equal the extremum share its gradient, unless a constant
+/// initial value does too.
 void GenericRule::seedExtremum(OpOperand &init, Value candidate,
                                Value gradient) {
   AffineMap map = op.getMatchingIndexingMap(&init);
-  Value result = op.getTiedOpResult(&init);
+  Value stored = candidate;
+  Value result = isa<BlockArgument>(skipWidening(candidate))
+                     ? op.getTiedOpResult(&init)
+                     : repeatExtremum(init, stored);
   Type wide = getWideType(candidate.getType());
-  auto number = [&](GenericBuilder &at, Value condition) -> Value {
-    return arith::UIToFPOp::create(at, wide, condition);
-  };
-  Value stored = isNarrow(candidate.getType())
-                     ? RoundedOp::create(inside, candidate)
-                     : candidate;
   Value wins = inside.equal(stored, read(result, map));
-  Value ties = sum(number(inside, wins), map, wide);
-  // With no tie at all, the extremum is NaN or the initial value.
-  Value share = b.map(b.sizes(result), wide,
-                      {gradient, ties, init.get(), result}, [&](ValueRange in) {
-                        Value count = in[1];
-                        if (adjoints.isActive(init.get()))
-                          count =
-                              b.add(count, number(b, b.equal(in[2], in[3])));
-                        return b.divide(widenScalar(b, in[0]), count);
-                      });
+  Value ties = sum(arith::UIToFPOp::create(inside, wide, wins), map, wide);
+  Value share =
+      b.map(b.sizes(result), wide, {gradient, ties, init.get(), result},
+            [&](ValueRange in) {
+              double others = getSplatValue(init.get()) ? INFINITY : 1;
+              Value withInit =
+                  b.add(in[1], b.constant(b.getFloatAttr(wide, others)));
+              Value count = b.select(b.equal(in[2], in[3]), withInit, in[1]);
+              return b.divide(widenScalar(b, in[0]), count);
+            });
   scalars.add(candidate, [&] {
     Value zero = inside.constant(b.getZeroAttr(wide));
     return inside.select(wins, read(share, map), zero);
@@ -248,13 +301,15 @@ void GenericRule::seedExtremum(OpOperand &init, Value candidate,
 LogicalResult GenericRule::seed(OpOperand &init, Value gradient) {
   AffineMap map = op.getMatchingIndexingMap(&init);
   unsigned result = op.getTiedOpResult(&init).getResultNumber();
-  Value total = body.getArgument(init.getOperandNumber());
+  BlockArgument total = body.getArgument(init.getOperandNumber());
   Value next = body.getTerminator()->getOperand(result);
   if (op.getNumReductionLoops() != 0 && !isSum(total, result)) {
     Value candidate = matchExtremum(next, total);
     if (!candidate)
       return op.emitOpError("has no rule of differentiation for a reduction "
                             "that is not a sum, a maximum or a minimum");
+    if (findCone(candidate).values.contains(total))
+      return refuseRunningTotal(op);
     seedExtremum(init, candidate, gradient);
     return success();
   }
@@ -272,16 +327,10 @@ LogicalResult GenericRule::seed(OpOperand &init, Value gradient) {
 /// whose indices name it, so that nothing is written twice.
 Value GenericRule::scatter(Value term, Value tensor, ValueRange indices) {
   llvm::SmallBitVector used = findCone(indices).loops;
-  SmallVector<unsigned> kept = llvm::to_vector_of<unsigned>(used.set_bits());
-  // Only a tensor's first size may be dynamic.
-  llvm::sort(kept, [&](unsigned a, unsigned b) {
-    return std::pair(isa<Attribute>(loopSizes[a]), a) <
-           std::pair(isa<Attribute>(loopSizes[b]), b);
-  });
   auto getMap = [&](size_t loops, ArrayRef<unsigned> targets) {
     return AffineMap::getMultiDimMapWithTargets(loops, targets, b.getContext());
   };
-  AffineMap keptMap = getMap(loopSizes.size(), kept);
+  AffineMap keptMap = indexBy(used);
   Type wide = term.getType();
   SmallVector<Value> inputs{sum(term, keptMap, wide)};
 
@@ -297,13 +346,16 @@ Value GenericRule::scatter(Value term, Value tensor, ValueRange indices) {
     computedAxes.push_back(axis);
     inputs.push_back(sum(index, keptMap, b.getI32Type(), ~used));
   }
-  auto targets = llvm::map_to_vector(kept, [&](unsigned loop) {
-    if (newLoops.try_emplace(loop, sizes.size()).second)
-      sizes.push_back(loopSizes[loop]);
-    return newLoops[loop];
-  });
+  auto targets =
+      llvm::map_to_vector(keptMap.getResults(), [&](AffineExpr expr) {
+        unsigned loop = cast<AffineDimExpr>(expr).getPosition();
+        if (newLoops.try_emplace(loop, sizes.size()).second)
+          sizes.push_back(loopSizes[loop]);
+        return newLoops[loop];
+      });
   auto keepIfNamed = [&](ValueRange in) {
-    Value zero = b.constant(b.getZeroAttr(wide)), value = in[0];
+    Value zero = b.constant(b.getZeroAttr(wide)),
+          value = b.convert(in[0], wide);
     for (auto [axis, index] : llvm::zip(computedAxes, in.drop_front()))
       value = b.select(b.equal(index, b.toI32(b.position(axis))), value, zero);
     return value;
@@ -364,8 +416,7 @@ LogicalResult GenericRule::run() {
     }
   SetVector<Value> needed = findCone(terms).values;
   if (llvm::any_of(totals, [&](Value total) { return needed.contains(total); }))
-    return op.emitOpError("has no rule of differentiation for a reduction "
-                          "whose terms depend on a running total");
+    return refuseRunningTotal(op);
   return success();
 }
 

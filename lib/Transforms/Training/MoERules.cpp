@@ -45,7 +45,7 @@ static LogicalResult differentiate(GenericBuilder &b, ExpertMatmulOp op,
   bool isOutIn = op.getLayout() == Layout::OutIn;
   adjoints.add(rows, [&] {
     return ExpertMatmulOp::create(b, d, op.getWeights(), counts, nullptr,
-                                  isOutIn ? Layout::InOut : Layout::OutIn);
+                                  flip(op.getLayout()));
   });
   adjoints.add(op.getWeights(), [&] {
     return OuterProductOp::create(b, b.getF32Type(), isOutIn ? d : rows,

@@ -3,6 +3,7 @@
 
 #include "Step.h"
 #include "moe/Dialect/Names.h"
+#include "moe/Dialect/Steps.h"
 #include "moe/Transforms/Extent.h"
 #include "moe/Transforms/Rewrite.h"
 
@@ -15,14 +16,6 @@ namespace moe {
 
 using namespace mlir;
 using namespace moe;
-
-static func::FuncOp findFollower(func::FuncOp earlier) {
-  for (auto function : earlier->getBlock()->getOps<func::FuncOp>())
-    if (function->getAttr(MoEDialect::followsAttrName) ==
-        SymbolRefAttr::get(earlier))
-      return function;
-  return nullptr;
-}
 
 namespace {
 /// Appends the later functions of a step to its forward function.
@@ -150,8 +143,9 @@ struct RecomputePass : moe::impl::RecomputePassBase<RecomputePass> {
         chains.back().push_back(next);
     }
     if (chains.empty())
-      return emitError(module.getLoc(), "there is no training step; run "
-                                        "--moe-differentiate first");
+      return emitError(
+          module.getLoc(),
+          "there is no training step: it needs --moe-differentiate first");
     return success(llvm::all_of(chains, [&](ArrayRef<func::FuncOp> chain) {
       return succeeded(splitAgain(chain, *chosen));
     }));

@@ -46,16 +46,9 @@ static Value sumRoutes(GenericBuilder &b, Value rows, Value slots) {
                             slots);
 }
 
-/// ⟨x, rows⟩ for each route, without `rows` if they are linear in products.
+/// ⟨x, rows⟩ for each route, without `rows` if they are a product.
 static Value buildDot(GenericBuilder &b, Value x, Value rows, RouteOp route) {
   Value slots = route.getSlots();
-  if (auto generic = rows.getDefiningOp<linalg::GenericOp>())
-    if (std::optional<SmallVector<double>> factors = matchLinear(generic))
-      return addUp(b,
-                   llvm::map_to_vector(
-                       generic.getInputs(),
-                       [&](Value term) { return buildDot(b, x, term, route); }),
-                   *factors);
   auto product = rows.getDefiningOp<ExpertMatmulOp>();
   if (!product || product.getCounts() != route.getCounts())
     return RouteDotOp::create(b, x, rows, slots);
@@ -63,9 +56,8 @@ static Value buildDot(GenericBuilder &b, Value x, Value rows, RouteOp route) {
   Value counts = route.getCounts();
   Value tokens = gatherPlainly(b, x, route.getSources(),
                                route.getIds().getType().getDimSize(1));
-  Value pulled = ExpertMatmulOp::create(
-      b, tokens, product.getWeights(), counts, nullptr,
-      product.getLayout() == Layout::OutIn ? Layout::InOut : Layout::OutIn);
+  Value pulled = ExpertMatmulOp::create(b, tokens, product.getWeights(), counts,
+                                        nullptr, flip(product.getLayout()));
   Value terms = b.map(b.sizes(pulled), b.getF32Type(),
                       {pulled, product.getRows()}, [&](ValueRange in) {
                         Value element = b.toF32(in[0]);
@@ -81,6 +73,24 @@ static Value buildDot(GenericBuilder &b, Value x, Value rows, RouteOp route) {
   Value biased =
       ExpertMatmulOp::create(b, tokens, column, counts, nullptr, Layout::OutIn);
   return addUp(b, {dot, sumRoutes(b, biased, slots)}, {1, 1});
+}
+
+/// The same for any sum of products. `dots` holds those that are built.
+static Value distributeDot(GenericBuilder &b, Value x, Value rows,
+                           RouteOp route, DenseMap<Value, Value> &dots) {
+  if (Value known = dots.lookup(rows))
+    return known;
+  auto generic = rows.getDefiningOp<linalg::GenericOp>();
+  std::optional<SmallVector<double>> factors =
+      generic ? matchLinear(generic) : std::nullopt;
+  auto dotWith = [&](Value term) {
+    return distributeDot(b, x, term, route, dots);
+  };
+  Value dot = factors
+                  ? addUp(b, llvm::map_to_vector(generic.getInputs(), dotWith),
+                          *factors)
+                  : buildDot(b, x, rows, route);
+  return dots[rows] = dot;
 }
 
 /// A multiple of gathered rows is a gather with other weights.
@@ -160,7 +170,8 @@ void moe::moveRouteWeights(ArrayRef<Operation *> ops) {
               // Rows that the backward pass computes are at hand anyway.
               if (!route || gradients.contains(dot.getRows().getDefiningOp()))
                 return nullptr;
-              return buildDot(b, dot.getX(), dot.getRows(), route);
+              DenseMap<Value, Value> dots;
+              return distributeDot(b, dot.getX(), dot.getRows(), route, dots);
             })
             .Default(Value());
     if (!better)

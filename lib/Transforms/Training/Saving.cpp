@@ -177,7 +177,7 @@ static int64_t estimateCost(Value value, bool pinnedOnly) {
       (pinnedOnly && !isPinned(value)))
     return lastResort;
   std::optional<Extent> rows = getRows(value);
-  if (!rows || !resolveView(value))
+  if (!rows || !resolveView(value) || !type.getElementType().isIntOrFloat())
     return mostBytes;
   double bytes = double(rows->times) * (rows->isStatic() ? 1 : tokens) *
                  double(getRowBytes(type));

@@ -116,7 +116,7 @@ static LogicalResult differentiateExtremum(GenericBuilder &b, Op op,
   for (auto [own, other] : {std::pair(op.getLhs(), op.getRhs()),
                             std::pair(op.getRhs(), op.getLhs())})
     adjoints.add(own, [&] {
-      Real share = adjoints.isActive(other) ? d * 0.5 : 0;
+      Real share = matchPattern(other, m_Constant()) ? 0 : d * 0.5;
       Real ifChosen = choose(equals({b, own}, {b, other}), share, d);
       return choose(equals({b, own}, result), ifChosen, 0).value;
     });

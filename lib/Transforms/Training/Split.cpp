@@ -31,11 +31,6 @@ static SmallVector<Value> getValues(ArrayRef<Port> ports) {
                              [](const Port &port) { return port.value; });
 }
 
-static Value convertIntegers(GenericBuilder &b, Value tensor, Type element) {
-  return b.map(b.sizes(tensor), element, {tensor},
-               [&](ValueRange in) { return b.convert(in[0], element); });
-}
-
 /// Callers have no tensors of i1 or i16. Dead rows are returned as zeros, which
 /// spares the stage that makes `value` from computing them.
 static Value buildCarrier(Value value, ArrayRef<ExpertMatmulOp> products) {
@@ -44,7 +39,7 @@ static Value buildCarrier(Value value, ArrayRef<ExpertMatmulOp> products) {
   if (!type)
     return value;
   if (type.getElementType().isInteger(1) || type.getElementType().isInteger(16))
-    return convertIntegers(b, value, b.getI32Type());
+    return b.convertAll(value, b.getI32Type());
   if (type.getRank() != 2 || type.isDynamicDim(1) || !isStageFloat(value))
     return value;
   b.setInsertionPoint(value.getParentBlock()->getTerminator());
@@ -150,7 +145,7 @@ static func::FuncOp extract(func::FuncOp whole, const Twine &name,
     Value argument = function.getArgument(number);
     argument.setLoc(port.value.getLoc());
     if (argument.getType() != port.value.getType())
-      argument = convertIntegers(b, argument, getElementTypeOrSelf(port.value));
+      argument = b.convertAll(argument, getElementTypeOrSelf(port.value));
     mapping.map(port.value, argument);
   }
   for (auto [value, standIn] : llvm::reverse(standIns))
