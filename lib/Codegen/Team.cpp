@@ -13,7 +13,7 @@ Chunks::Chunks(const Team &team, int64_t size, bool vectorize) : team(team) {
     return int(std::min<uint64_t>(team.lanes, most));
   };
   // Only a lone thread takes a narrower last chunk.
-  if (vectorize)
+  if (vectorize && size > 0)
     lanes = team.threads == 1
                 ? upTo(llvm::bit_floor(share))
                 : int(std::gcd(upTo(llvm::bit_ceil(share)), size));

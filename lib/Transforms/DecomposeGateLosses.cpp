@@ -84,7 +84,8 @@ Value GateExpander::expandExtra(Extra kind, Value ids) {
   case Extra::Counts:
     return countRoutes(ids);
   case Extra::FirstChoiceLoss:
-    if (op.getTopK() > 1)
+    // No slice is valid in a tensor that is known to be empty.
+    if (op.getTopK() > 1 && !isZeroInteger(tokens))
       ids = tensor::ExtractSliceOp::create(b, ids, {zero, zero}, {tokens, one},
                                            {one, one});
     return balanceLoss(ids);

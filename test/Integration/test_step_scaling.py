@@ -104,3 +104,15 @@ def test_launches_do_not_grow_with_the_experts_and_nothing_waits(moe_run, tmp_pa
         call = trace.read_text().split("alloc 1\n")[-2]
         calls.append([line.split()[0] for line in call.splitlines()])
     assert calls[0] == calls[1] and set(calls[0]) == {"launch"}
+
+
+def test_losses_of_a_batch_that_is_known_to_be_empty(moe_run):
+    ir = """
+    func.func @f(%logits: tensor<0x4xf32>) -> (tensor<f32>, tensor<f32>, tensor<f32>) {
+      %r:5 = moe.gate %logits top_k 2 returns(first_choice_loss, all_choices_loss, z_loss)
+          : tensor<0x4xf32>
+      return %r#2, %r#3, %r#4 : tensor<f32>, tensor<f32>, tensor<f32>
+    }"""
+    results = moe_run(ir, {}, "--random", "--grad", "--check")
+    assert [results[f"result{number}"] for number in range(3)] == [0, 0, 0]
+    assert results["grad.arg0"].shape == (0, 4)

@@ -152,3 +152,22 @@ def test_refuses_functions_that_do_not_fit_together(tmp_path, old, new, message)
 )
 def test_refuses_wrong_options(compiled, options, message):
     assert message in run_tool("moe-run", compiled("cpu"), *options.split(), status=1).stderr
+
+
+@pytest.mark.parametrize("target", ["cpu"])
+def test_a_gradient_needs_the_rows_of_its_tensor(moe_run):
+    """This backward function has nothing else to compare them with."""
+    layer = """
+    func.func @f(%x: tensor<?x4xf32> {moe.name = "x"}) -> (tensor<?x4xf32> {moe.name = "y"}) {
+      %y = arith.negf %x : tensor<?x4xf32>
+      return %y : tensor<?x4xf32>
+    }"""
+    x = np.arange(24, dtype=np.float32).reshape(2, 3, 4)
+    results = moe_run(layer, {"x": x, "grad.y": x.reshape(6, 4)}, "--grad")
+    np.testing.assert_array_equal(results["grad.x"], -x)
+    for shape, message in [
+        ((9, 4), "tensor 'grad.y' has 9 rows, but 'y' has 6"),
+        ((3, 2, 4), "the rows of tensor 'grad.y' are [3, 2], but those of 'y' are [2, 3]"),
+    ]:
+        inputs = moe_run.save("inputs", {"x": x, "grad.y": np.ones(shape, np.float32)})
+        assert message in moe_run.command(layer, "--grad", "--inputs", inputs, status=1).stderr

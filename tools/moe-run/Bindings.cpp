@@ -117,7 +117,10 @@ public:
 private:
   Error openFiles();
   Error bindStored(Binding &binding, const MoeTensorInfo &argument);
+  Expected<std::optional<int64_t>> findPrimalRows(StringRef name) const;
   Expected<int64_t> chooseRows(StringRef name) const;
+  Error checkGradient(const Binding &binding,
+                      const MoeTensorInfo &argument) const;
   Error bindRandom(size_t number);
   Error reportMissing(StringRef name) const;
 
@@ -178,26 +181,56 @@ Error Binder::bindStored(Binding &binding, const MoeTensorInfo &argument) {
   return checkDType(binding);
 }
 
-/// The rows of a random argument, all earlier ones being bound. A gradient has
-/// those of the tensor that it belongs to.
-Expected<int64_t> Binder::chooseRows(StringRef name) const {
-  if (std::optional<StringRef> primal = getPrimalName(name)) {
-    if (auto result = findByName(step.results, *primal);
-        result && step.results[*result].function == 0 &&
-        step.hasSeveralFunctions() && isDynamic(step.results[*result])) {
-      auto results = step.planResults(bindings.plan(), hostDevice, /*count=*/1);
-      if (!results)
-        return results.takeError();
-      return (*results)[*result].getShape()[0];
-    }
-    if (auto argument = findByName(step.arguments, *primal);
-        argument && isDynamic(step.arguments[*argument]) &&
-        bindings.arguments[*argument].shape[0] != MOE_DYNAMIC)
-      return bindings.arguments[*argument].shape[0];
+/// If `name` is a gradient, the rows of the tensor that it belongs to.
+Expected<std::optional<int64_t>> Binder::findPrimalRows(StringRef name) const {
+  std::optional<StringRef> primal = getPrimalName(name);
+  if (!primal)
+    return std::nullopt;
+  if (auto result = findByName(step.results, *primal);
+      result && step.results[*result].function == 0 &&
+      step.hasSeveralFunctions() && isDynamic(step.results[*result])) {
+    auto results = step.planResults(bindings.plan(), hostDevice, /*count=*/1);
+    if (!results)
+      return results.takeError();
+    return (*results)[*result].getShape()[0];
   }
-  if (!bindings.tokens)
+  if (auto argument = findByName(step.arguments, *primal);
+      argument && isDynamic(step.arguments[*argument]) &&
+      bindings.arguments[*argument].shape[0] != MOE_DYNAMIC)
+    return bindings.arguments[*argument].shape[0];
+  return std::nullopt;
+}
+
+/// The rows of a random argument, all earlier ones being bound.
+Expected<int64_t> Binder::chooseRows(StringRef name) const {
+  std::optional<int64_t> rows;
+  if (Error error = findPrimalRows(name).moveInto(rows))
+    return error;
+  if (!rows && !bindings.tokens)
     return makeError("--random needs --tokens for the rows of '{0}'", name);
-  return *bindings.tokens;
+  return rows ? *rows : *bindings.tokens;
+}
+
+/// The runtime compares sizes only within a function, and after flattening.
+Error Binder::checkGradient(const Binding &binding,
+                            const MoeTensorInfo &argument) const {
+  std::optional<int64_t> rows;
+  if (Error error = findPrimalRows(binding.name).moveInto(rows))
+    return error;
+  if (!rows)
+    return Error::success();
+  if (*rows != binding.shape[0])
+    return makeError("tensor '{0}' has {1} rows, but '{2}' has {3}",
+                     binding.name, binding.shape[0],
+                     *getPrimalName(binding.name), *rows);
+  ArrayRef<int64_t> batch = getBatch(argument, binding.stored->getShape());
+  if (batch.size() == bindings.batch.size() &&
+      *rows == countRows(bindings.batch) && batch != ArrayRef(bindings.batch))
+    return makeError(
+        "the rows of tensor '{0}' are {1}, but those of '{2}' are {3}",
+        binding.name, formatShape(batch), *getPrimalName(binding.name),
+        formatShape(bindings.batch));
+  return Error::success();
 }
 
 Error Binder::bindRandom(size_t number) {
@@ -242,6 +275,10 @@ Expected<Bindings> Binder::bindAll() {
   for (auto [number, binding] : enumerate(bindings.arguments))
     if (!binding.stored)
       if (Error error = bindRandom(number))
+        return error;
+  for (auto [binding, argument] : zip_equal(bindings.arguments, step.arguments))
+    if (binding.stored && isDynamic(argument))
+      if (Error error = checkGradient(binding, argument))
         return error;
   return std::move(bindings);
 }
