@@ -46,7 +46,11 @@ typedef enum MoeStatusCode {
   MoeOutOfMemory,
   MoeDeviceError, ///< The CUDA driver reported a failure.
   MoeDataFault,   ///< A kernel met an expert id, slot or count out of range.
-  MoeInternalError
+  MoeInternalError,
+  MoeReceiveBoundExceeded, ///< More rows would reach a rank than it allows.
+  /// A rank is dead or stalled, or the transport failed. The communicator can
+  /// then only be destroyed.
+  MoeCommunicationError
 } MoeStatusCode;
 
 MOE_API MoeStatusCode moeStatusGetCode(MoeStatus status);
@@ -60,11 +64,37 @@ MOE_API void moeStatusDestroy(MoeStatus status);
 
 typedef struct MoeModule MoeModule;
 typedef struct MoeFunction MoeFunction;
+/// See moe-c/Communicator.h.
+typedef struct MoeCommunicator MoeCommunicator;
 
 /// The first size of a tensor whose number of rows each call decides.
 #define MOE_DYNAMIC (-1)
 
-/// An argument or a result.
+/// The ranks that run a module. Rank e * tensor + t holds run number e of the
+/// experts, and slice t of each. Ranks with the same e have the same shard of
+/// the batch, but with `sequence` each has its own.
+typedef struct MoeGrid {
+  int expert, tensor, sequence;
+} MoeGrid;
+
+typedef enum MoeHolding {
+  MoeHoldsWhole,   ///< The tensor, but for the axes that are cut.
+  MoeHoldsTokens,  ///< The rows of the rank's shard.
+  MoeHoldsLocal,   ///< A value of that shard, such as a loss.
+  MoeHoldsPartial, ///< A term of a sum over the grid's `expert` axis.
+  MoeHoldsSeed     ///< A seed, whose offset also counts earlier shards' tokens.
+} MoeHolding;
+
+/// What a rank holds of a tensor.
+typedef struct MoePlacement {
+  MoeHolding kind;
+  /// The axes that are cut over those of the grid, or -1. Each of the `blocks`
+  /// equal blocks of `tensorAxis` is cut by itself.
+  int expertAxis, tensorAxis;
+  int64_t blocks;
+} MoePlacement;
+
+/// An argument or a result, with the shape that it has on one rank.
 typedef struct MoeTensorInfo {
   const char *name;
   DLDataType dtype;
@@ -74,6 +104,7 @@ typedef struct MoeTensorInfo {
   /// The shape of the uint8 tensor that holds this argument when packed: its
   /// matrices, and the bytes of each. Both are 0 if it cannot be packed.
   int64_t packedShape[2];
+  MoePlacement placement;
 } MoeTensorInfo;
 
 typedef struct MoeFunctionInfo {
@@ -95,6 +126,7 @@ typedef struct MoeModuleInfo {
   const char *source;
   size_t numFunctions;
   const MoeFunction *const *functions;
+  MoeGrid grid;
 } MoeModuleInfo;
 
 /// Loads what moe-compile wrote. The module keeps a copy of the bytes, so the
@@ -160,6 +192,12 @@ typedef struct MoeCall {
   int threads;
   /// CUDA: a stream of the device's primary context, or NULL for the default.
   void *stream;
+  /// For a module of several ranks, which must all make the call.
+  MoeCommunicator *communicator;
+  /// The most rows that a ragged exchange may bring to this rank. It sizes the
+  /// workspace and the saved tensors, and is the same for a whole step.
+  /// moeFunctionGetReceiveRows gives a number that is always enough.
+  int64_t receiveRows;
 } MoeCall;
 
 /// Writes the `ndim` sizes of result number `result`. Reads only the types and
@@ -192,6 +230,29 @@ MOE_FALLIBLE MoeStatus moeFunctionProfile(const MoeFunction *function,
                                           const MoeCall *call,
                                           MoeKernelCallback *report,
                                           void *context);
+
+/// A stage, or a group of messages.
+typedef struct MoeEvent {
+  const char *name;
+  /// 0 for stages, and 1 or 2 for messages on the first or second stream.
+  int track;
+  /// In milliseconds since the call began.
+  double start, end;
+  /// Of messages: what this rank sent to others.
+  uint64_t bytes;
+  /// Of the stage that routes rows to this rank's experts: the rows of each.
+  const int32_t *counts;
+  size_t numCounts;
+} MoeEvent;
+
+/// `event` is valid only during the callback.
+typedef void MoeEventCallback(void *context, const MoeEvent *event);
+
+/// Runs the call, waits, and reports what ran when.
+MOE_FALLIBLE MoeStatus moeFunctionTrace(const MoeFunction *function,
+                                        const MoeCall *call,
+                                        MoeEventCallback *report,
+                                        void *context);
 
 /// Packs argument number `argument` into `packed`, a uint8 tensor of its
 /// `packedShape`, on up to `threads` threads. Of a 3-D argument, `source` may

@@ -11,6 +11,7 @@
 //    "kernels": [{                CUDA
 //      "name": "k0", "threads": 128, "shared_bytes": 0,
 //      "start": "after"}],        or "early" or "together"; see below
+//    "grid": {"expert": 2, "tensor": 1, "sequence": false},   if not one rank
 //    "functions": [{
 //      "name": "layer",
 //      "follows": 0,              in a step: an earlier function's number
@@ -18,15 +19,37 @@
 //        "name": "x", "dtype": "bf16",   f32 bf16 f16 f64 i8 i32 i64
 //        "shape": [-1, 2048],            only the first size may be -1
 //        "max_rows": 268435455,          if it is -1: the most it may be
-//        "packed_bytes": 0}],            if not 0: see MoeAbiPack
+//        "packed_bytes": 0,              if not 0: see MoeAbiPack
+//        "placement": {"kind": "whole",  with a grid, and for results too: as
+//          "expert_axis": 0, "tensor_axis": 1, "blocks": 2}}],  #moe.placement
 //      "results": [{
 //        "name": "y", "dtype": "bf16", "shape": [-1, 2048],
 //        "rows": {"argument": 0, "times": 1},         if the first size is -1
 //        "overwrites": [0]}],            arguments whose memory it may be
-//      "equal": [[{"argument": 0, "times": 1}, {"times": 64}]]}]}
+//      "equal": [[{"argument": 0, "times": 1}, {"times": 64}]],
+//      "collectives": {           if it communicates
+//        "hash": "9f2c...",       of its program, which all ranks must share
+//        "facts": {"top_k": "8"}, what to compare if they do not
+//        "max_receive_rows": 268435455,
+//        "sums": [{"ranks": 2, "rows": {"argument": 0, "times": 1}}],
+//        "layouts": [{
+//          "ranks": 2, "stride": 1, "experts": 64,   experts on each rank
+//          "tokens": true, "chunks": 4, "groups": 1,
+//          "fixed_rows": 16,      to each rank; or else the most that can be:
+//          "sent_rows": {"argument": 0, "times": 2}, "choices": 2}]}}]}
 //
 // {"argument": a, "times": n} is n times the first size of argument a, or just
-// n without "argument". The two sizes of each pair in "equal" must agree.
+// n without "argument". {"received": true, "times": n} is n times the call's
+// `receiveRows`. The two sizes of each pair in "equal" must agree, and so must
+// the rows of each of "sums" on each run of that many ranks.
+//
+// A layout says where the rows of some exchanges lie, among `ranks` ranks that
+// are `stride` apart. On their source they are sorted by rank and expert, with
+// a count for each. On the experts' side they are sorted by expert and then by
+// source. With "tokens" they are sorted by source and then by expert instead,
+// and rotated to start at the middle (rounded down) of the rank's own rows.
+// Chunk c of N such rows is [c N / chunks, (c + 1) N / chunks), and group g of
+// L experts is [g L / groups, (g + 1) L / groups).
 //
 // A kernel starts "after" the stream's earlier work has ended. One that starts
 // "early" is a programmatic dependent launch, and waits for that work itself.
@@ -78,6 +101,21 @@ typedef struct MoeAbiTensorMap {
   int64_t boxRows;      ///< Of one matrix.
 } MoeAbiTensorMap;
 
+/// As a chunk or a group: all of them.
+#define MOE_ABI_ALL (-1)
+
+/// Neighbouring rows of a tensor, and the rank of the communicator at their
+/// other end. One with no rows ends a list.
+typedef struct MoeAbiSpan {
+  int64_t peer, first, rows;
+} MoeAbiSpan;
+
+enum MoeAbiSide {
+  MoeAbiSourceSide, ///< The messages, where their rows came from.
+  MoeAbiExpertSide, ///< The same messages, where the experts are.
+  MoeAbiExpertRuns  ///< Those rows in the fewest spans, with no peers.
+};
+
 typedef struct MoeAbiCall MoeAbiCall;
 
 /// One thread's share of a parallel loop. The runtime defines it.
@@ -124,12 +162,44 @@ struct MoeAbiCall {
                  const int64_t *arguments, int64_t count);
   /// CUDA: enqueues the zeroing of `words` 32-bit words, which may be none.
   void (*clear)(MoeAbiCall *call, void *data, int64_t words);
+
+  /// NULL, or else called after each stage, with a name that lives as long as
+  /// the module. After the routing of experts' rows it also gets their counts.
+  void (*observe)(MoeAbiCall *call, const char *name, const int32_t *counts,
+                  int64_t experts);
+
+  // The rest serves a function with "collectives". Pointers to tensors are in
+  // the memory that kernels run on. Each step comes after the earlier kernels.
+
+  int64_t rank, receiveRows;
+  /// Set by the runtime once a step has failed. Further steps do nothing, and
+  /// the function returns after the next `shareCounts` or `wait`.
+  int64_t failed;
+  /// Waits until all ranks know each other's `counts` for `layout`. `received`
+  /// is NULL, or gets the rows that will arrive for each of this rank's
+  /// experts.
+  void (*shareCounts)(MoeAbiCall *call, int64_t layout, const int32_t *counts,
+                      int32_t *received);
+  /// The spans of a part, valid until the next call. Messages between two ranks
+  /// come in the same order on both. A layout of a fixed size needs no counts.
+  const MoeAbiSpan *(*listSpans)(MoeAbiCall *call, int64_t layout,
+                                 int64_t chunk, int64_t group, int64_t side);
+  /// Sends and receives come in groups, which mean what they do in NCCL. A peer
+  /// may be this rank, a group may be empty, and a message is not. Groups of
+  /// one `stream` (0 or 1) run in order, beside later kernels.
+  void (*groupStart)(MoeAbiCall *call, const char *name, int64_t stream);
+  void (*send)(MoeAbiCall *call, const void *data, int64_t bytes, int64_t peer);
+  void (*receive)(MoeAbiCall *call, void *data, int64_t bytes, int64_t peer);
+  void (*groupEnd)(MoeAbiCall *call);
+  /// Holds later kernels back until a group has ended. Groups are numbered from
+  /// 0 in each call, and the function waits for each once.
+  void (*wait)(MoeAbiCall *call, int64_t group);
 };
 
 typedef void MoeAbiRun(MoeAbiCall *call);
 
-/// The workspace's size in bytes. Reads only `rows` and `threads`. It cannot
-/// overflow for up to `max_rows` rows and 4096 threads.
+/// The workspace's size in bytes. Reads only `rows`, `receiveRows` and
+/// `threads`. It cannot overflow within the manifest's limits and 4096 threads.
 typedef int64_t MoeAbiWorkspace(const MoeAbiCall *call);
 
 /// Packs one matrix of an argument into `packed_bytes` bytes: one expert of a

@@ -43,6 +43,13 @@ public:
   virtual void describe(llvm::json::Object &manifest) = 0;
 };
 
+/// The share of a stage that one `moe.run` asks for, as values of the host. A
+/// matmul stage takes the routes from these tokens to these experts, and a row
+/// stage these tokens. The ends are exclusive.
+struct Part {
+  Val firstToken, endToken, firstExpert, endExpert;
+};
+
 /// An entry point that takes a `MoeAbiCall`, and its view of that call.
 class Host {
 public:
@@ -67,6 +74,8 @@ public:
   Val getWorkspaceBytes() const { return workspaceBytes; }
 
   KernelBuilder kb;
+  /// Set while a deferred stage is generated.
+  std::optional<Part> part;
 
 private:
   Ptr getWorkspace(Val offset);

@@ -1,8 +1,10 @@
 moe_add_library(MoEDialect
   Canonicalize.cpp
+  CollectiveOps.cpp
   GateOp.cpp
   GradientOps.cpp
   LayerOps.cpp
   MoEDialect.cpp
   PrimitiveOps.cpp
+  Ranks.cpp
   StageOps.cpp)

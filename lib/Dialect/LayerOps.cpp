@@ -119,27 +119,3 @@ LogicalResult CombineOp::inferReturnTypes(MLIRContext *,
 LogicalResult CombineOp::verify() {
   return expectRouteWeights(*this, "slots", getSlots(), getWeights());
 }
-
-LogicalResult AllToAllOp::inferReturnTypes(MLIRContext *,
-                                           std::optional<Location> loc,
-                                           Adaptor adaptor,
-                                           SmallVectorImpl<Type> &types) {
-  RankedTensorType rows = expectRank(loc, "rows", adaptor.getRows(), 2);
-  RankedTensorType counts = expectRank(loc, "counts", adaptor.getCounts(), 1);
-  if (!rows || !counts ||
-      failed(expectRange(loc, "ranks", adaptor.getRanksAttr(),
-                         MoEDialect::maxExperts)))
-    return failure();
-  if (counts.isDynamicDim(0))
-    return emitOptionalError(
-        loc, "expects a static number of experts, but 'counts' is ", counts);
-  int64_t experts = counts.getDimSize(0), ranks = adaptor.getRanks();
-  if (experts % ranks != 0)
-    return emitOptionalError(loc, "cannot spread ", experts,
-                             " experts evenly over ", ranks, " ranks");
-  types.assign({ranks == 1
-                    ? rows
-                    : rows.clone({ShapedType::kDynamic, rows.getDimSize(1)}),
-                adaptor.getBack() ? counts : counts.clone(experts / ranks)});
-  return success();
-}

@@ -4,7 +4,10 @@
 
 #include "mlir/Dialect/Tensor/IR/Tensor.h"
 #include "mlir/IR/Builders.h"
+#include "mlir/IR/DialectImplementation.h"
+#include "mlir/Interfaces/FunctionInterfaces.h"
 #include "mlir/Transforms/InliningUtils.h"
+#include "llvm/ADT/TypeSwitch.h"
 #include "llvm/Support/JSON.h"
 
 using namespace mlir;
@@ -61,6 +64,9 @@ static void printExtras(OpAsmPrinter &printer, GateOp op, ArrayAttr) {
   printer << ')';
 }
 
+#define GET_ATTRDEF_CLASSES
+#include "moe/Dialect/MoEAttributes.cpp.inc"
+
 #define GET_OP_CLASSES
 #include "moe/Dialect/MoEOps.cpp.inc"
 
@@ -78,12 +84,14 @@ void MoEDialect::initialize() {
 #define GET_OP_LIST
 #include "moe/Dialect/MoEOps.cpp.inc"
       >();
+  addAttributes<
+#define GET_ATTRDEF_LIST
+#include "moe/Dialect/MoEAttributes.cpp.inc"
+      >();
   addInterfaces<Inliner>();
 }
 
 static LogicalResult verifyName(Operation *op, NamedAttribute attribute) {
-  if (attribute.getName() != MoEDialect::nameAttrName)
-    return op->emitOpError("has the unknown attribute ") << attribute.getName();
   auto name = dyn_cast<StringAttr>(attribute.getValue());
   if (!name || name.empty() || name.getValue().contains('\0') ||
       !llvm::json::isUTF8(name.getValue()))
@@ -92,14 +100,72 @@ static LogicalResult verifyName(Operation *op, NamedAttribute attribute) {
   return success();
 }
 
+static InFlightDiagnostic refuse(Operation *op, NamedAttribute attribute,
+                                 StringRef expected) {
+  InFlightDiagnostic error = op->emitOpError("expects '");
+  error << attribute.getName().getValue() << "' to be " << expected
+        << ", but got " << attribute.getValue();
+  return error;
+}
+
+static LogicalResult verifyPlacement(Operation *op, NamedAttribute attribute,
+                                     RankedTensorType type) {
+  auto placement = dyn_cast<PlacementAttr>(attribute.getValue());
+  if (!placement || !type)
+    return refuse(op, attribute, "a #moe.placement of a ranked tensor");
+  auto canCut = [&](std::optional<unsigned> axis, int64_t blocks) {
+    return !axis || (*axis < type.getRank() && !type.isDynamicDim(*axis) &&
+                     type.getDimSize(*axis) % blocks == 0);
+  };
+  bool isSeed = type.getShape() == ArrayRef<int64_t>{2} &&
+                type.getElementType().isInteger(64);
+  if (!canCut(placement.getExpertAxis(), 1) ||
+      !canCut(placement.getTensorAxis(), placement.getBlocks()) ||
+      (placement.getKind() == Holding::Tokens && type.getRank() == 0) ||
+      (placement.getKind() == Holding::Seed && !isSeed))
+    return op->emitOpError("cannot place ") << type << " as " << placement;
+  return success();
+}
+
+/// An attribute of an argument or a result, whose type is `type` if known.
+static LogicalResult
+verifyTensorAttribute(Operation *op, NamedAttribute attribute, Type type) {
+  if (attribute.getName() == MoEDialect::nameAttrName)
+    return verifyName(op, attribute);
+  if (attribute.getName() == MoEDialect::placementAttrName)
+    return verifyPlacement(op, attribute,
+                           dyn_cast_or_null<RankedTensorType>(type));
+  if (attribute.getName() != MoEDialect::maxRowsAttrName)
+    return op->emitOpError("has the unknown attribute ") << attribute.getName();
+  auto rows = dyn_cast<IntegerAttr>(attribute.getValue());
+  if (!rows || !rows.getType().isSignlessInteger(64) || rows.getInt() < 0)
+    return refuse(op, attribute, "an i64 that is not negative");
+  return success();
+}
+
 LogicalResult MoEDialect::verifyRegionArgAttribute(Operation *op, unsigned,
-                                                   unsigned,
+                                                   unsigned index,
                                                    NamedAttribute attribute) {
-  return verifyName(op, attribute);
+  auto function = dyn_cast<FunctionOpInterface>(op);
+  return verifyTensorAttribute(
+      op, attribute, function ? function.getArgumentTypes()[index] : Type());
 }
 
 LogicalResult
-MoEDialect::verifyRegionResultAttribute(Operation *op, unsigned, unsigned,
+MoEDialect::verifyRegionResultAttribute(Operation *op, unsigned, unsigned index,
                                         NamedAttribute attribute) {
-  return verifyName(op, attribute);
+  auto function = dyn_cast<FunctionOpInterface>(op);
+  return verifyTensorAttribute(
+      op, attribute, function ? function.getResultTypes()[index] : Type());
+}
+
+LogicalResult MoEDialect::verifyOperationAttribute(Operation *op,
+                                                   NamedAttribute attribute) {
+  if (attribute.getName() == gridAttrName &&
+      !isa<GridAttr>(attribute.getValue()))
+    return refuse(op, attribute, "a #moe.grid");
+  if (attribute.getName() == pipelineAttrName &&
+      !isa<PipelineAttr>(attribute.getValue()))
+    return refuse(op, attribute, "a #moe.pipeline");
+  return success();
 }

@@ -21,6 +21,8 @@ moe_add_library(MoETransforms
   Pipeline.cpp
   PlanMemory.cpp
   Products.cpp
+  Ranks/Partition.cpp
+  Ranks/Schedule.cpp
   RecordSizes.cpp
   Reductions.cpp
   RowOps.cpp

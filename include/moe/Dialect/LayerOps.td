@@ -280,36 +280,4 @@ def MoE_CombineOp : MoE_InferredOp<"combine"> {
   let hasCanonicalizer = 1;
 }
 
-def MoE_Communicator : Resource<"::moe::CommunicatorResource">;
-
-def MoE_AllToAllOp : MoE_Op<"all_to_all", [
-    InferTypeOpAdaptor, MemoryEffects<[MemWrite<MoE_Communicator>]>]> {
-  let summary = "Sends rows to the ranks that hold their experts, or back";
-  let description = [{
-    Each of `ranks` ranks holds a run of E / `ranks` experts. From this rank's
-    `rows` and `counts` [E], the op gives the rows that all ranks have for this
-    rank's experts, grouped by expert and then by sender, and their counts
-    [E / `ranks`].
-
-    With `back` it takes rows in that order and the same `counts` [E] that went
-    out, returns each row to its place on its sender, and gives `counts` again.
-
-    Every rank must enter the same exchanges in the same order, so the op writes
-    to the communicator: it is never merged, moved past another or deleted.
-    With one rank it returns its operands; more cannot be compiled yet.
-
-    ```mlir
-    %local, %local_counts = moe.all_to_all %rows, %counts ranks 4
-        : tensor<?x2048xbf16>, tensor<128xi32>
-    ```
-  }];
-  let arguments = (ins MoE_Rows:$rows, MoE_Counts:$counts, I64Attr:$ranks,
-                       UnitAttr:$back);
-  let results = (outs MoE_Rows:$result_rows, MoE_Counts:$result_counts);
-  let assemblyFormat = [{
-    (`back` $back^)? $rows `,` $counts `ranks` $ranks attr-dict
-    `:` type($rows) `,` type($counts)
-  }];
-}
-
 #endif // MOE_DIALECT_LAYEROPS_TD

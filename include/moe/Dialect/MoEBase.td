@@ -33,12 +33,20 @@ def MoE_Dialect : Dialect {
     expert's number, and those tensors are stacked.
   }];
   let dependentDialects = ["::mlir::tensor::TensorDialect"];
+  let useDefaultAttributePrinterParser = 1;
+  let hasOperationAttrVerify = 1;
   let hasRegionArgAttrVerify = 1;
   let hasRegionResultAttrVerify = 1;
   let extraClassDeclaration = [{
     static constexpr ::llvm::StringLiteral nameAttrName = "moe.name";
     /// On a function: the earlier part of the same training step.
     static constexpr ::llvm::StringLiteral followsAttrName = "moe.follows";
+    static constexpr ::llvm::StringLiteral gridAttrName = "moe.grid";
+    static constexpr ::llvm::StringLiteral placementAttrName = "moe.placement";
+    static constexpr ::llvm::StringLiteral pipelineAttrName = "moe.pipeline";
+    /// On an argument with a dynamic number of rows: the most that it may have.
+    static constexpr ::llvm::StringLiteral maxRowsAttrName = "moe.max_rows";
+    static constexpr int64_t maxRanks = 1 << 16;
     /// The most experts, so that ids and per-expert tables stay small.
     static constexpr int64_t maxExperts = 1 << 16;
   }];
@@ -132,6 +140,13 @@ def MoE_Layout : MoE_Enum<"Layout", "the order of a weight matrix's axes", [
 def MoE_Side : MoE_Enum<"Side", "one of a product's two operands", [
   I32EnumAttrCase<"Lhs", 0, "lhs">,
   I32EnumAttrCase<"Rhs", 1, "rhs">]>;
+
+def MoE_Holding : MoE_Enum<"Holding", "what a rank holds of a tensor", [
+  I32EnumAttrCase<"Whole", 0, "whole">,
+  I32EnumAttrCase<"Tokens", 1, "tokens">,
+  I32EnumAttrCase<"Local", 2, "local">,
+  I32EnumAttrCase<"Partial", 3, "partial">,
+  I32EnumAttrCase<"Seed", 4, "seed">]>;
 
 def MoE_IndexKind : MoE_Enum<"IndexKind", "what an index refers to", [
   I32EnumAttrCase<"Expert", 0, "expert">,

@@ -38,6 +38,9 @@ inline unsigned getWidthAxis(Layout layout, unsigned rank) {
 
 } // namespace moe
 
+#define GET_ATTRDEF_CLASSES
+#include "moe/Dialect/MoEAttributes.h.inc"
+
 #define GET_OP_CLASSES
 #include "moe/Dialect/MoEOps.h.inc"
 

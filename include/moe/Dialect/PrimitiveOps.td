@@ -84,17 +84,20 @@ def MoE_RouteOp : MoE_InferredOp<"route", [MoE_NamesResults]> {
     t·k + j for the row of route (t, j), and -1 for a dead row.
 
     An expert's routes are in the order of t and then j, or with `by_choice` in
-    the order of j and then t.
+    the order of j and then t. `sparsity` is a hint that only about one route in
+    so many is live.
 
     ```mlir
     %counts, %slots, %sources = moe.route %ids experts 128 : tensor<?x8xi32>
     ```
   }];
-  let arguments = (ins MoE_Indices:$ids, I64Attr:$experts, UnitAttr:$by_choice);
+  let arguments = (ins MoE_Indices:$ids, I64Attr:$experts, UnitAttr:$by_choice,
+                       DefaultValuedAttr<ConfinedAttr<I64Attr, [IntPositive]>, "1">:$sparsity);
   let results = (outs MoE_Counts:$counts, MoE_Indices:$slots,
                       MoE_Sources:$sources);
   let assemblyFormat = [{
-    $ids `experts` $experts (`by_choice` $by_choice^)? attr-dict `:` type($ids)
+    $ids `experts` $experts (`by_choice` $by_choice^)?
+    (`sparsity` $sparsity^)? attr-dict `:` type($ids)
   }];
 }
 

@@ -7,13 +7,15 @@
 
 namespace moe {
 
-/// `times` the first size of a function's argument, or just `times`.
+/// `times` the first size of a function's argument, `times` the call's receive
+/// bound, or just `times`.
 struct Extent {
-  static constexpr int64_t noArgument = -1;
+  static constexpr int64_t noArgument = -1, receiveBound = -2;
   int64_t argument = noArgument;
   int64_t times = 1;
 
   bool isStatic() const { return argument == noArgument; }
+  bool isReceived() const { return argument == receiveBound; }
   bool operator==(const Extent &) const = default;
 };
 

@@ -10,7 +10,7 @@
 #include "mlir/Dialect/SCF/IR/SCF.h"
 #include "mlir/Dialect/Tensor/IR/Tensor.h"
 #include "mlir/Pass/Pass.h"
-#include "moe/Dialect/MoEOps.h"
+#include "moe/Dialect/Ranks.h"
 
 namespace moe {
 
@@ -20,18 +20,23 @@ namespace moe {
 /// The attribute in which memory planning records a stage's buffers.
 inline constexpr llvm::StringLiteral buffersAttrName = "moe.buffers";
 
-/// Whether `op` has kernels of its own in fused IR.
+/// Whether `op` has kernels or messages of its own in fused IR.
 inline bool isStage(mlir::Operation *op) {
-  return llvm::isa<KeepBestOp, MatmulStageOp, OuterProductOp, RowStageOp,
+  return isCollective(op) ||
+         llvm::isa<KeepBestOp, MatmulStageOp, OuterProductOp, RowStageOp,
                    RouteOp, SinkhornOp>(op);
 }
 
-/// The stage that runs after `op`, or null.
+/// The stage that runs right after `op`, or null if there is none or if the
+/// schedule has a say.
 inline mlir::Operation *getNextStage(mlir::Operation *op) {
+  mlir::Operation *next = op;
   do
-    op = op->getNextNode();
-  while (op && !isStage(op));
-  return op;
+    next = next->getNextNode();
+  while (next && !isStage(next) && !isScheduleOp(next));
+  return next && isStage(next) && !isDeferred(op) && !isDeferred(next)
+             ? next
+             : nullptr;
 }
 
 /// Adds the passes that leave a layer as primitives and generics.
@@ -43,7 +48,11 @@ void buildStagePipeline(mlir::OpPassManager &pm);
 /// Adds `--moe-fuse`, which is both of those.
 void buildFusePipeline(mlir::OpPassManager &pm);
 
-/// Registers these passes and `--moe-fuse` for command lines.
+/// Adds `--moe-pipeline`, which fuses and then schedules with these options.
+void buildOverlapPipeline(mlir::OpPassManager &pm,
+                          const SchedulePassOptions &options);
+
+/// Registers these passes and pipelines for command lines.
 void registerTransforms();
 
 } // namespace moe

@@ -39,6 +39,43 @@ def RecordSizesPass : MoE_Pass<"moe-record-sizes"> {
   }];
 }
 
+def PartitionPass : MoE_Pass<"moe-partition"> {
+  let summary = "Turns a layer for one device into each rank's program";
+  let description = [{
+    Spreads the experts over `expert-parallel` ranks, and cuts each into
+    `tensor-parallel` slices. All ranks run the one program that it leaves, whose
+    `moe.grid` and `moe.placement` attributes say what each holds. It comes
+    before `--moe-differentiate`.
+  }];
+  let options = [
+    Option<"expertParallel", "expert-parallel", "int64_t", "1",
+           "The ranks over which the experts are spread">,
+    Option<"tensorParallel", "tensor-parallel", "int64_t", "1",
+           "The slices into which each expert is cut">,
+    Option<"sequenceParallel", "sequence-parallel", "bool", "false",
+           "Gives the ranks of an expert's slices different tokens">,
+    Option<"fixedTokens", "fixed-tokens", "int64_t", "0",
+           "Exchanges this many tokens with each rank, with no host wait; by "
+           "default, just those that are routed there">];
+}
+
+def SchedulePass : MoE_Pass<"moe-schedule"> {
+  let summary = "Orders stages and exchanges so that they overlap";
+  let description = [{
+    Needs fused IR. Starts each exchange early and waits for it late, and cuts
+    the exchanges of `--moe-partition`, and the stages between them, into parts.
+    No result changes by a bit. Options other than 0 replace those of the function's
+    `moe.pipeline`, which later compilation follows.
+  }];
+  let options = [
+    Option<"chunks", "chunks", "int64_t", "0",
+           "The chunks in which a rank takes its received tokens">,
+    Option<"groups", "groups", "int64_t", "0",
+           "The groups in which a rank takes its experts">,
+    Option<"streams", "streams", "int64_t", "0",
+           "2 sends rows back on a stream of their own">];
+}
+
 def DifferentiatePass : MoE_Pass<"moe-differentiate"> {
   let summary = "Derives a backward pass, by reverse mode";
   let description = [{
