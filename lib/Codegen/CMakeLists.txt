@@ -12,6 +12,7 @@ moe_add_library(MoECodegen
   Pipeline.cpp
   RowStage.cpp
   Sinkhorn.cpp
+  StageRows.cpp
   Target.cpp
   Team.cpp
   TopK.cpp

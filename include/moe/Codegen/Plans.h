@@ -15,6 +15,8 @@ mlir::LogicalResult printPlans(mlir::func::FuncOp function,
                                const Target &target, const Tuning &tuning,
                                llvm::raw_ostream &stream);
 
+/// `argumentRows` has each argument's rows, and then the receive bound if the
+/// function uses one.
 std::vector<Candidates> listPlans(mlir::func::FuncOp function,
                                   const Target &target,
                                   llvm::ArrayRef<int64_t> argumentRows);

@@ -2,6 +2,7 @@
 
 #include "../Backends.h"
 #include "../RowStage.h"
+#include "../StageRows.h"
 #include "Matmul.h"
 #include "OuterProduct.h"
 #include "Task.h"
@@ -96,14 +97,14 @@ public:
     team.lanes = isa.lanes * (getIndependentWidth(op) ? 4 : 1);
     int64_t itemRows = llvm::divideCeilSigned(rowItemWork, estimateRowWork(op));
     Ptr temporaries = kb.allocate(kb.getI8Type(), getTemporaryBytes(op));
-    Val rows = task.getRows(op.getResult(0));
+    RowRange rows = getRowsToRun(host, op);
     task.forEachItem({}, [&](Val item, const Vals &) {
-      Val first = item * itemRows;
-      kb.forEach({first, min(first + itemRows, rows)},
+      Val first = task.pass(rows.first) + item * itemRows;
+      kb.forEach({first, min(first + itemRows, task.pass(rows.end))},
                  [&](Val row) { emitRow(task, op, team, row, temporaries); });
       return Vals();
     });
-    task.launch(ceilDiv(host.getRows(op.getResult(0)), itemRows));
+    task.launch(ceilDiv(rows.size(), itemRows));
   }
 
   void run(Host &host, RouteOp op) override {

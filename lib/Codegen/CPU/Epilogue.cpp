@@ -1,6 +1,7 @@
 // Turns the sums of a matmul stage into its results.
 
 #include "../Bodies.h"
+#include "../StageRows.h"
 #include "Matmul.h"
 
 using namespace mlir;
@@ -105,5 +106,6 @@ void cpu::zeroDeadRows(Host &host, MatmulStageOp op, Val first) {
     }
     return Vals();
   });
-  task.launch(ceilDiv(host.getRows(op.getResult(0)) - first, itemRows));
+  Val items = ceilDiv(host.getRows(op.getResult(0)) - first, itemRows);
+  task.launch(select(zeroesDeadRows(host), items, 0));
 }

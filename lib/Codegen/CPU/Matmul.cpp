@@ -39,10 +39,7 @@ public:
         Item item = getItem(number);
         Strip next = getItem(min(number + 1, lastItem)).strip;
         Tiling tiling(tile, item.block.rows);
-        Val isShort = plan.shortRows == 0
-                          ? Val(0)
-                          : select(weights.isPacked(), 0,
-                                   item.block.rows <= plan.shortRows);
+        Val isShort = isOfShortGroup(item.block);
         for (int term = 0; term < plan.terms; ++term) {
           Strip strip = item.strip, following = item.strip;
           strip.term = term;
@@ -78,6 +75,17 @@ private:
         block,
         rows,
         {rows.expert, firstPanel, min(stripPanels, plan.panels - firstPanel)}};
+  }
+
+  /// Short groups sum in another order, so the whole group decides, and not
+  /// what a part has of it.
+  Val isOfShortGroup(const RowBlock &block) {
+    if (plan.shortRows == 0)
+      return 0;
+    Val rows = op.getCounts()
+                   ? task.getTensor(op.getCounts()).load(block.expert)
+                   : block.rows;
+    return select(weights.isPacked(), 0, rows <= plan.shortRows);
   }
 
   Ptr getSums(const Tiling &tiling, Val panelInStrip, Val row) {

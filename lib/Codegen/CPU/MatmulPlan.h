@@ -80,7 +80,7 @@ struct MatmulPlan {
   /// Plain [in, out] weights are fetched a whole pass ahead. This bounds its
   /// units times its panels.
   int64_t slabUnits;
-  /// Blocks with up to this many rows multiply plain weights where they lie,
+  /// Groups with up to this many rows multiply plain weights where they lie,
   /// in another order of summation.
   int shortRows;
 };

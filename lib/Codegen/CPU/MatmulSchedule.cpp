@@ -1,6 +1,7 @@
 // Cuts one call of a matmul stage into items.
 
 #include "MatmulSchedule.h"
+#include "../StageRows.h"
 
 using namespace mlir;
 using namespace moe;
@@ -9,8 +10,7 @@ using namespace moe::cpu;
 /// With this many items each, threads that steal work finish close together.
 static constexpr int64_t itemsPerThread = 16;
 
-/// Blocks stay tall enough for a tile of any engine, and so for results not to
-/// depend on where a group is cut.
+/// Blocks stay tall enough for a tile of any engine.
 static constexpr int64_t leastBlockRows = 16;
 
 static constexpr int64_t tallBlockRows = 32;
@@ -26,9 +26,10 @@ MatmulScratch::MatmulScratch(Host &host, MatmulStageOp op,
   int64_t repackedBytes = plan.repackUnits * tile.getPanelUnitBytes();
 
   // Very many threads on a small batch make do with shorter blocks.
-  Val budget =
-      (rows * ((plan.terms * plan.depth + plan.width) / 4) + scratchBudget) /
-      threads;
+  Val likelyRows = expectLiveRows(rows, op.getCounts());
+  Val budget = (likelyRows * ((plan.terms * plan.depth + plan.width) / 4) +
+                scratchBudget) /
+               threads;
   Val affordable = max(budget - repackedBytes, 0) /
                    (rowBytes + plan.tallStripPanels * panelBytes);
   blockRows =
@@ -45,19 +46,23 @@ MatmulScratch::MatmulScratch(Host &host, MatmulStageOp op,
   totalBytes = firstThread + threadBytes * threads;
 }
 
-/// Cuts each group into equal blocks. Gives their number, their greatest height
-/// and their rows.
+/// Cuts each group, or what the host's part has of it, into equal blocks. Gives
+/// their number, their greatest height, and the live rows of the whole stage.
 static Vals listBlocks(Task &task, MatmulStageOp op, Val blockRows, Ptr list) {
   auto cut = [&](const RowBlock &group, const Vals &before) {
-    Val listed = before[0], parts = ceilDiv(group.rows, blockRows);
-    Vals tallest = task.kb.loop(parts, before[1], [&](Val part, Vals most) {
-      Val first = group.rows * part / parts;
-      Val height = group.rows * (part + 1) / parts - first;
-      RowBlock{group.expert, group.firstRow + first, height}.store(
-          list, listed + part);
+    RowRange rows{group.firstRow, group.firstRow + group.rows};
+    if (task.host.part)
+      rows = narrowToPart(task, Team(), op, group.expert, rows);
+    Val size = rows.size(), listed = before[0],
+        blocks = ceilDiv(size, blockRows);
+    Vals tallest = task.kb.loop(blocks, before[1], [&](Val block, Vals most) {
+      Val first = size * block / blocks;
+      Val height = size * (block + 1) / blocks - first;
+      RowBlock{group.expert, rows.first + first, height}.store(list,
+                                                               listed + block);
       return Vals{max(most[0], height)};
     });
-    return Vals{listed + parts, tallest[0]};
+    return Vals{listed + blocks, tallest[0]};
   };
   return task.forEachGroup(op.getCounts(), task.getRows(op.getResult(0)),
                            {0, 1}, cut);

@@ -1,5 +1,6 @@
 // Zeroes the rows of a matmul stage's results that follow the last group.
 
+#include "../StageRows.h"
 #include "Groups.h"
 #include "Instructions.h"
 #include "Stages.h"
@@ -33,7 +34,7 @@ Launch nvidia::generateDeadRows(Host &host, DeviceModule &device,
                  (tensor.data + i).store(zeros, lanes * sizeOf(element));
                });
   }
-  return kernel.finish(
-      min(ceilDiv(host.getRows(groups.rows), threads / warpSize),
-          host.getInteger(offsetof(MoeAbiCall, multiprocessors))));
+  Val blocks = ceilDiv(host.getRows(groups.rows), threads / warpSize);
+  blocks = min(blocks, host.getInteger(offsetof(MoeAbiCall, multiprocessors)));
+  return kernel.finish(select(zeroesDeadRows(host), blocks, 0));
 }

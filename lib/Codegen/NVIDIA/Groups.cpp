@@ -1,11 +1,32 @@
 // Prefix sums over the counts, by one warp.
 
 #include "Groups.h"
+#include "../StageRows.h"
 #include "Instructions.h"
 
 using namespace mlir;
 using namespace moe;
 using namespace moe::nvidia;
+
+PartTable::PartTable(Kernel &kernel)
+    : entries(
+          kernel.pass(kernel.host.getScratch().as(kernel.kb.getI32Type()))) {}
+
+std::optional<PartTable> PartTable::find(Kernel &kernel) {
+  return kernel.host.part ? std::optional(PartTable(kernel)) : std::nullopt;
+}
+
+RowTile PartTable::load(Val expert) const {
+  KernelBuilder &kb = entries.address.getBuilder();
+  Val entry = entries.plusBytes(expert * entryBytes).load(2, entryBytes);
+  return {expert, kb.lane(entry, 0), kb.lane(entry, 1)};
+}
+
+void PartTable::store(const RowTile &rows) const {
+  KernelBuilder &kb = entries.address.getBuilder();
+  entries.plusBytes(rows.expert * entryBytes)
+      .store(kb.fromLanes({rows.firstRow, rows.rows}), entryBytes);
+}
 
 RouteOp nvidia::getOwnRoute(Groups groups) {
   auto route = groups.counts ? groups.counts.getDefiningOp<RouteOp>() : nullptr;
@@ -15,18 +36,20 @@ RouteOp nvidia::getOwnRoute(Groups groups) {
              : nullptr;
 }
 
-Vals nvidia::forEachGroup(
-    Kernel &kernel, Groups groups, int height, ArrayRef<Val> initial,
-    function_ref<Vals(const RowTile &, Val, const Vals &)> visit) {
+/// Takes the groups from `part`, or else from their counts.
+static Vals scanGroups(Kernel &kernel, Groups groups,
+                       const std::optional<PartTable> &part, int height,
+                       ArrayRef<Val> initial, GroupVisitor visit) {
   KernelBuilder &kb = kernel.kb;
   Warp warp(kb);
-  TensorRef counts = kernel.getTensor(groups.counts);
-  int64_t experts = counts.shape[0];
+  int64_t experts = groups.size();
   // A caller's counts may be wrong, so their sums are i64.
-  bool isTrusted = getOwnRoute(groups);
+  bool isTrusted = part || getOwnRoute(groups);
   Type type = kb.getIntegerType(isTrusted ? 32 : 64);
   auto loadCount = [&](Val expert) {
-    return kb.convert(counts.load(expert), type);
+    return part
+               ? part->load(expert).rows
+               : kb.convert(kernel.getTensor(groups.counts).load(expert), type);
   };
 
   int64_t run = llvm::divideCeilSigned(experts, int64_t(warpSize));
@@ -52,11 +75,18 @@ Vals nvidia::forEachGroup(
     if (!isTrusted)
       rows = kernel.checkCount(rows, allRows - v[0]);
     Vals next{v[0] + rows, v[1] + ceilDiv(rows, height)};
-    next.append(visit({expert, kb.i32(v[0]), kb.i32(rows)}, kb.i32(v[1]),
+    Val firstRow = part ? part->load(expert).firstRow : kb.i32(v[0]);
+    next.append(visit({expert, firstRow, kb.i32(rows)}, kb.i32(v[1]),
                       Vals(ArrayRef(v).drop_front(2))));
     return next;
   });
   return Vals(ArrayRef(carried).drop_front(2));
+}
+
+Vals nvidia::forEachGroup(Kernel &kernel, Groups groups, int height,
+                          ArrayRef<Val> initial, GroupVisitor visit) {
+  return scanGroups(kernel, groups, PartTable::find(kernel), height, initial,
+                    visit);
 }
 
 RowTile nvidia::findRowTile(Kernel &kernel, Groups groups, int height,
@@ -86,18 +116,45 @@ RowTile nvidia::findGroup(Kernel &kernel, Groups groups, Val expert) {
   if (!groups.counts)
     return {0, kb.i32(0), kb.i32(kernel.getRows(groups.rows))};
   Vals found =
-      forEachGroup(kernel, groups, /*height=*/1, {0, 0},
-                   [&](const RowTile &group, Val, const Vals &fields) {
-                     Val isHere = equal(group.expert, expert);
-                     return Vals{select(isHere, group.firstRow, fields[0]),
-                                 select(isHere, group.rows, fields[1])};
-                   });
+      scanGroups(kernel, groups, /*part=*/std::nullopt, /*height=*/1, {0, 0},
+                 [&](const RowTile &group, Val, const Vals &fields) {
+                   Val isHere = equal(group.expert, expert);
+                   return Vals{select(isHere, group.firstRow, fields[0]),
+                               select(isHere, group.rows, fields[1])};
+                 });
   Warp warp(kb);
   return {expert, warp.sum(found[0]), warp.sum(found[1])};
 }
 
-Val nvidia::getMostRowTiles(Host &host, Groups groups, int height) {
-  Val rows = host.getRows(groups.rows);
-  Val used = min(rows, groups.size());
-  return used + (rows - used) / height;
+namespace {
+/// What the host knows of one run of a stage.
+struct Bounds {
+  Bounds(Host &host, MatmulStageOp op)
+      : rows(host.getRows(op.getResult(0))), experts(Groups(op).size()) {
+    if (!host.part)
+      return;
+    experts = host.part->endExpert - host.part->firstExpert;
+    Val routes = countRoutesOfPart(host, op);
+    rows = select(experts > 0, routes, 0);
+  }
+
+  Val countMostTiles(int height) const {
+    Val used = min(rows, experts);
+    return used + (rows - used) / height;
+  }
+
+  Val rows, experts;
+};
+} // namespace
+
+Val nvidia::getMostRowTiles(Host &host, MatmulStageOp op, int height) {
+  return Bounds(host, op).countMostTiles(height);
+}
+
+Val nvidia::getLikelyRowTiles(Host &host, MatmulStageOp op, int height) {
+  Bounds bounds(host, op);
+  bounds.rows =
+      ceilDiv(expectLiveRows(bounds.rows, op.getCounts()) * bounds.experts,
+              Groups(op).size());
+  return bounds.countMostTiles(height);
 }

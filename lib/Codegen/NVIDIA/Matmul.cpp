@@ -3,6 +3,7 @@
 // same memory, so that the epilogue writes whole runs of each row.
 
 #include "../Bodies.h"
+#include "../StageRows.h"
 #include "Instructions.h"
 #include "Multiplier.h"
 #include "StagedSums.h"
@@ -35,9 +36,24 @@ public:
     kernel.awaitEarlierKernels(plan.isSliced() && &tile == &plan.tiles.front()
                                    ? Handover::AtExit
                                    : getHandover(op));
-    place = findRowTile(kernel, op, tile.rows, block / columnTiles);
-    firstColumn = block % columnTiles * resultColumns;
-    kb.when(place.rows > 0, [&] {
+    Val most = getMostRowTiles(kernel.host, op, tile.rows) * columnTiles;
+    if (kernel.host.part || getSparsity(op.getCounts()) > 1)
+      return generateSparse(most);
+    takeTile(block);
+    return kernel.finish(most);
+  }
+
+  Val countLikelyTiles() const {
+    return getLikelyRowTiles(kernel.host, op, tile.rows) * columnTiles;
+  }
+
+private:
+  /// Gives whether there is such a tile.
+  Val takeTile(Val number) {
+    place = findRowTile(kernel, op, tile.rows, number / columnTiles);
+    firstColumn = number % columnTiles * resultColumns;
+    Val exists = place.rows > 0;
+    kb.when(exists, [&] {
       std::unique_ptr<Multiplier> multiplier = Multiplier::create(
           kb,
           {plan.usesTensorCores ? plan.lhs : Type(),
@@ -45,11 +61,26 @@ public:
           tile);
       finish(*multiplier, multiply(*multiplier));
     });
-    return kernel.finish(getMostRowTiles(kernel.host, op, tile.rows) *
-                         columnTiles);
+    return exists;
   }
 
-private:
+  /// Most of the `most` blocks would find no tile. So there are only as many as
+  /// are likely to, or as fill the GPU, and they go on until none is left.
+  Launch generateSparse(Val most) {
+    kb.loopWhile(
+        getBlockIndex(kb),
+        [&](const Vals &number) { return takeTile(number[0]); },
+        [&](const Vals &number) {
+          synchronizeBlock(kb); // The staged sums have been read.
+          return Vals{number[0] + getBlockCount(kb)};
+        });
+    constexpr int residentBlocks = 2;
+    Val filling =
+        kernel.host.getInteger(offsetof(MoeAbiCall, multiprocessors)) *
+        residentBlocks;
+    return kernel.finish(min(most, max(countLikelyTiles(), filling)));
+  }
+
   /// The ring holds only part of a thin tile's weights, and can be filled only
   /// when the kernel before has ended. So the first blocks fetch them all to
   /// L2.
@@ -223,23 +254,27 @@ private:
 
 /// Takes the tallest tile that a mean group fills well and that gives every
 /// multiprocessor a block. A sliced product takes the shortest that does not
-/// crowd the GPU.
+/// crowd the GPU. All give the same bits, so a part may choose for itself.
 Launch nvidia::generateMatmul(Host &host, DeviceModule &device,
                               MatmulStageOp op) {
   MatmulPlan plan(op);
-  Val rows = host.getRows(op.getResult(0));
+  Val rows = expectLiveRows(host.part ? countRoutesOfPart(host, op)
+                                      : host.getRows(op.getResult(0)),
+                            op.getCounts());
   Val multiprocessors = host.getInteger(offsetof(MoeAbiCall, multiprocessors));
   std::optional<Launch> chosen;
   Val shorterIsCrowded;
   for (const TilePlan &tile : llvm::reverse(plan.tiles)) {
-    Launch launch = MatmulKernel(host, device, op, plan, tile).generate();
+    MatmulKernel kernel(host, device, op, plan, tile);
+    Launch launch = kernel.generate();
     // Up to 64 rows the weights' bytes bound the time, so padding is free.
     int64_t leastRows = tile.rows <= 64 ? 16 : tile.rows;
+    Val tiles = kernel.countLikelyTiles();
     Val fits = plan.isSliced() ? shorterIsCrowded
                                : (rows >= plan.experts * leastRows) &
-                                     (launch.blocks >= multiprocessors);
+                                     (tiles >= multiprocessors);
     chosen = chosen ? Launch::choose(fits, launch, *chosen) : launch;
-    shorterIsCrowded = launch.blocks > multiprocessors * tile.mostBlocks;
+    shorterIsCrowded = tiles > multiprocessors * tile.mostBlocks;
   }
   return *chosen;
 }

@@ -1,6 +1,7 @@
 // Chooses an outer product's tiles and parts, and the order of the tiles.
 
 #include "OuterPlan.h"
+#include "../StageRows.h"
 #include "Hopper/Plan.h"
 #include "moe/Transforms/Views.h"
 
@@ -88,7 +89,7 @@ Val OuterPlan::countParts(Host &host) const {
   constexpr int64_t leastTerms = 256;
   if (mostParts == 1)
     return 1;
-  Val rows = host.getRows(op.getSummedRows());
+  Val rows = expectLiveRows(host.getRows(op.getSummedRows()), op.getCounts());
   return min(max(rows / (experts * leastTerms), 1), mostParts);
 }
 

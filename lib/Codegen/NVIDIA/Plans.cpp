@@ -1,6 +1,7 @@
 // Shows a function's schedule, for users and for the tuner.
 
 #include "moe/Codegen/Plans.h"
+#include "../StageRows.h"
 #include "Schedule.h"
 #include "moe/Transforms/Extent.h"
 
@@ -41,8 +42,11 @@ std::vector<Candidates> moe::listPlans(func::FuncOp function,
   Schedule schedule = *Schedule::create(function, target, Tuning());
   for (const Schedule::Entry &entry : schedule.getEntries()) {
     Extent extent = *getRows(entry.stage.op.getResult(0));
-    int64_t rows =
-        extent.times * (extent.isStatic() ? 1 : argumentRows[extent.argument]);
+    int64_t factor = extent.isStatic()     ? 1
+                     : extent.isReceived() ? argumentRows.back()
+                                           : argumentRows[extent.argument];
+    int64_t rows = llvm::divideCeilSigned(
+        extent.times * factor, getSparsity(entry.stage.op.getCounts()));
     std::vector<Plan> plans = Plan::listFor(entry.stage);
     auto chosen = llvm::find(plans, entry.getRange(rows).plan);
     std::rotate(plans.begin(), chosen, chosen + 1);

@@ -1,5 +1,6 @@
 // The kernels in which a warp takes a row, or another item of work.
 
+#include "../StageRows.h"
 #include "Instructions.h"
 #include "OverlapLoads.h"
 #include "Stages.h"
@@ -31,14 +32,14 @@ Launch nvidia::generateRows(Host &host, DeviceModule &device, RowStageOp op) {
   team.threads *= warpsInRow;
   team.thread = team.thread + kb.i32(warpInGrid % warpsInRow) * warpSize;
 
-  Val row = warpInGrid / warpsInRow;
+  RowRange rows = getRowsToRun(host, op);
+  Val row = kernel.pass(rows.first) + warpInGrid / warpsInRow;
   Ptr temporaries = kernel.getSharedMemory(temporaryBytes * warps) +
                     warpInBlock * temporaryBytes;
-  kb.when(row < kernel.getRows(op.getResult(0)), [&] {
+  kb.when(row < kernel.pass(rows.end), [&] {
     overlapLoads(kb, [&] { emitRow(kernel, op, team, row, temporaries); });
   });
-  return kernel.finish(
-      ceilDiv(host.getRows(op.getResult(0)) * warpsInRow, warps));
+  return kernel.finish(ceilDiv(rows.size() * warpsInRow, warps));
 }
 
 Launch nvidia::generateTeams(Host &host, DeviceModule &device, Operation *stage,

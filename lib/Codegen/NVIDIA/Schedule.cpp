@@ -2,6 +2,7 @@
 // and otherwise by the cost model.
 
 #include "Schedule.h"
+#include "../StageRows.h"
 #include "Hopper/CostModel.h"
 #include "moe/Transforms/Extent.h"
 
@@ -28,11 +29,12 @@ struct Choice {
 };
 using Choices = std::array<Choice, buckets>;
 
-/// The buckets that a stage's rows can be in.
+/// The buckets that a stage's likely live rows can be in.
 struct Span {
   explicit Span(MatmulStageOp op) {
     Extent rows = *getRows(op.getResult(0));
-    first = getBucket(rows.times);
+    int64_t sparsity = getSparsity(op.getCounts());
+    first = getBucket(llvm::divideCeilSigned(rows.times, sparsity));
     last = rows.isStatic() ? first : buckets - 1;
   }
   int first, last;

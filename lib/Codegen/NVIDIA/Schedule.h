@@ -1,4 +1,5 @@
 // Which plan each matmul stage of a function has, for each number of rows.
+// Those are the rows that are likely to be live.
 
 #ifndef MOE_LIB_CODEGEN_NVIDIA_SCHEDULE_H
 #define MOE_LIB_CODEGEN_NVIDIA_SCHEDULE_H

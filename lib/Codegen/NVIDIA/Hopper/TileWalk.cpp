@@ -2,6 +2,7 @@
 // memory.
 
 #include "TileWalk.h"
+#include "../../StageRows.h"
 
 using namespace mlir;
 using namespace moe;
@@ -11,8 +12,9 @@ using namespace moe::nvidia::hopper;
 Val TileWalk::countWaves(Host &host, const Stage &stage, const Plan &plan) {
   if (!plan.waveRows)
     return 1;
-  return min(ceilDiv(host.getRows(stage.op.getResult(0)), plan.waveRows),
-             plan.getMostWaves(stage));
+  Val rows =
+      expectLiveRows(host.getRows(stage.op.getResult(0)), stage.op.getCounts());
+  return min(ceilDiv(rows, plan.waveRows), plan.getMostWaves(stage));
 }
 
 TileWalk::TileWalk(Kernel &kernel, const Stage &stage, const Plan &plan,
@@ -23,7 +25,8 @@ TileWalk::TileWalk(Kernel &kernel, const Stage &stage, const Plan &plan,
       hasWaves(plan.waveRows != 0),
       waves(kb.i32(kernel.pass(countWaves(kernel.host, stage, plan)))),
       firstRowOfGroup(table.as(kb.getI32Type())),
-      firstTileOfPart(firstRowOfGroup + (experts + 1)) {}
+      firstTileOfPart(firstRowOfGroup + (experts + 1)),
+      deferredGroups(PartTable::find(kernel)) {}
 
 void TileWalk::fillTable() const {
   if (!op.getCounts())
@@ -46,6 +49,8 @@ void TileWalk::fillTable() const {
 }
 
 RowTile TileWalk::getGroup(Val expert) const {
+  if (deferredGroups)
+    return deferredGroups->load(expert);
   Val first = (firstRowOfGroup + expert).load();
   return {expert, first, (firstRowOfGroup + (expert + 1)).load() - first};
 }

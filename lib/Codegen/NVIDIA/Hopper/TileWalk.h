@@ -53,6 +53,8 @@ private:
   Val waves;
   /// A part is one wave of one group. Each array has one more entry at its end.
   Ptr firstRowOfGroup, firstTileOfPart;
+  /// For a deferred stage, it takes the place of `firstRowOfGroup`.
+  std::optional<PartTable> deferredGroups;
 };
 
 } // namespace moe::nvidia::hopper
