@@ -81,7 +81,7 @@ private:
     return TypeSwitch<Operation *, Vals>(op)
         .Case<linalg::IndexOp, PositionOp>(
             [&](auto index) { return Vals{emitIndex(index.getDim())}; })
-        .Case<tensor::DimOp, tensor::ExtractOp, CheckIndexOp>(
+        .Case<tensor::DimOp, tensor::ExtractOp, CheckIndexOp, ReceiveBoundOp>(
             [&](auto typed) { return Vals{emitValue(typed)}; })
         .Case([&](scf::IfOp branch) { return emitBranch(branch); })
         .Case([&](scf::ForOp loop) { return emitLoop(loop); })
@@ -100,6 +100,8 @@ private:
     return toIndex(axis == 0 ? kernel.getRows(op.getSource())
                              : op.getSource().getType().getDimSize(axis));
   }
+
+  Val emitValue(ReceiveBoundOp op) { return toIndex(kernel.getRows(op)); }
 
   Val emitValue(tensor::ExtractOp op) {
     Vals indices;

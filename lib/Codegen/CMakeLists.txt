@@ -1,5 +1,7 @@
 moe_add_library(MoECodegen
   Bodies.cpp
+  Collectives.cpp
+  EntryPoints.cpp
   ExpandMath.cpp
   Generate.cpp
   Host.cpp

@@ -1,7 +1,7 @@
 // Replaces each public function by the entry points of a compiled module.
 
 #include "Backends.h"
-#include "Balancing.h"
+#include "EntryPoints.h"
 #include "Manifest.h"
 #include "moe/Codegen/MachineCode.h"
 #include "moe/Codegen/Passes.h"
@@ -9,7 +9,6 @@
 #include "moe/Transforms/Views.h"
 
 #include "mlir/Transforms/RegionUtils.h"
-#include "llvm/ADT/TypeSwitch.h"
 #include "llvm/Support/FormatVariadic.h"
 
 namespace moe {
@@ -35,6 +34,8 @@ static LogicalResult checkPlanned(func::FuncOp function) {
         return !isa<ShapedType>(result.getType()) || isViewOp(&op) ||
                getSplatValue(result) || op.hasTrait<OpTrait::ConstantLike>();
       });
+    if (isa<AllToAllOp>(op) && !isDeferred(&op))
+      return false;
     auto buffers = op.getAttrOfType<DenseI64ArrayAttr>(buffersAttrName);
     SetVector<Value> captured;
     getUsedValuesDefinedAbove(op.getRegions(), captured);
@@ -50,24 +51,9 @@ static LogicalResult checkPlanned(func::FuncOp function) {
       !llvm::all_of(function.front().back().getOperands(), [](Value result) {
         return result.getDefiningOp() && isStage(result.getDefiningOp());
       }))
-    return function.emitOpError("needs --moe-fuse and --moe-plan-memory first");
+    return function.emitOpError(
+        "needs --moe-fuse, --moe-schedule and --moe-plan-memory first");
   return success();
-}
-
-static void defineEntryPoints(ModuleOp output, func::FuncOp function,
-                              unsigned number, Backend &backend) {
-  Host sizes(output, "moe_workspace_" + std::to_string(number), function,
-             backend);
-  sizes.kb.finish(sizes.getWorkspaceBytes());
-
-  Host host(output, "moe_run_" + std::to_string(number), function, backend);
-  for (Operation &op : function.front())
-    TypeSwitch<Operation *>(&op)
-        .Case<MatmulStageOp, OuterProductOp, RowStageOp, RouteOp>(
-            [&](auto stage) { backend.run(host, stage); })
-        .Case([&](KeepBestOp stage) { runKeepBest(host, backend, stage); })
-        .Case([&](SinkhornOp stage) { runSinkhorn(host, backend, stage); });
-  host.kb.finish();
 }
 
 namespace {
@@ -100,7 +86,8 @@ struct GeneratePass : moe::impl::GeneratePassBase<GeneratePass> {
           describeFunction(function, *packedBytes);
       if (failed(entry))
         return failure();
-      defineEntryPoints(*output, function, functions.size(), *backend);
+      defineEntryPoints(*output, function, functions.size(), *backend,
+                        *machine);
       functions.push_back(std::move(*entry));
     }
     if (functions.empty())
@@ -110,6 +97,7 @@ struct GeneratePass : moe::impl::GeneratePassBase<GeneratePass> {
     llvm::json::Object manifest{{"abi", MOE_ABI_VERSION},
                                 {"functions", std::move(functions)}};
     backend->describe(manifest);
+    describeGrid(module, manifest);
     addTextGlobal(
         *output, manifestSymbol,
         llvm::formatv("{0}", llvm::json::Value(std::move(manifest))).str());

@@ -2,6 +2,8 @@
 
 #include "Host.h"
 #include "Balancing.h"
+#include "Collectives.h"
+#include "moe/Codegen/MachineCode.h"
 #include "moe/Transforms/Passes.h"
 
 #include <map>
@@ -17,6 +19,14 @@ static int64_t getBufferNumber(OpResult result) {
       buffersAttrName)[result.getResultNumber()];
 }
 
+static Val getScratchBytes(Host &host, Backend &backend, Operation *stage) {
+  if (auto sinkhorn = dyn_cast<SinkhornOp>(stage))
+    return getSinkhornScratchBytes(host, sinkhorn);
+  if (auto sum = dyn_cast<AllReduceOp>(stage))
+    return getAllReduceScratchBytes(host, sum);
+  return backend.getScratchBytes(host, stage);
+}
+
 Host::Host(ModuleOp module, StringRef name, func::FuncOp source,
            Backend &backend)
     : kb(module, source.getLoc(), name,
@@ -27,10 +37,7 @@ Host::Host(ModuleOp module, StringRef name, func::FuncOp source,
   for (Operation &op : source.front()) {
     if (!isStage(&op))
       continue;
-    auto sinkhorn = dyn_cast<SinkhornOp>(op);
-    scratchBytes =
-        max(scratchBytes, sinkhorn ? getSinkhornScratchBytes(*this, sinkhorn)
-                                   : backend.getScratchBytes(*this, &op));
+    scratchBytes = max(scratchBytes, getScratchBytes(*this, backend, &op));
     for (OpResult result : op.getResults()) {
       auto type = cast<RankedTensorType>(result.getType());
       if (int64_t number = getBufferNumber(result);
@@ -53,8 +60,20 @@ Val Host::getPointer(size_t offset) {
   return Ptr{getCall(), kb.getPointerType()}.plusBytes(offset).load();
 }
 
-void Host::callRuntime(StringRef name, size_t offset, ArrayRef<Val> arguments) {
-  Vals all{getCall()};
+Val Host::getText(StringRef text) {
+  std::string name = ("moe text: " + text).str();
+  auto global = kb.getModule().lookupSymbol<LLVM::GlobalOp>(name);
+  if (!global) {
+    global = addTextGlobal(kb.getModule(), name, text);
+    global.setLinkage(LLVM::Linkage::Private);
+  }
+  return kb.make<LLVM::AddressOfOp>(global);
+}
+
+void moe::callRuntime(Val call, StringRef name, size_t offset,
+                      ArrayRef<Val> arguments) {
+  KernelBuilder &kb = call.getBuilder();
+  Vals all{call};
   llvm::append_range(all, arguments);
   kb.outline(name, llvm::to_vector(llvm::make_pointer_range(all)),
              [&](KernelBuilder &wrapper) {
@@ -70,6 +89,8 @@ Val Host::getElement(size_t arrayOffset, int64_t index) {
 Val Host::getRows(Extent extent) {
   if (extent.isStatic())
     return kb.i64(extent.times);
+  if (extent.isReceived())
+    return getInteger(offsetof(MoeAbiCall, receiveRows)) * extent.times;
   return getElement(offsetof(MoeAbiCall, rows), extent.argument) * extent.times;
 }
 

@@ -50,6 +50,11 @@ struct Part {
   Val firstToken, endToken, firstExpert, endExpert;
 };
 
+/// Calls the function in a member of `call`, through a wrapper `name` that
+/// makes the IR readable.
+void callRuntime(Val call, llvm::StringRef name, size_t offset,
+                 llvm::ArrayRef<Val> arguments);
+
 /// An entry point that takes a `MoeAbiCall`, and its view of that call.
 class Host {
 public:
@@ -60,10 +65,12 @@ public:
   Val getInteger(size_t offset);
   Val getPointer(size_t offset);
   Val getCall() { return kb.parameter(0); }
-  /// Calls the function in a member of the call, through a wrapper `name` that
-  /// makes the IR readable.
   void callRuntime(llvm::StringRef name, size_t offset,
-                   llvm::ArrayRef<Val> arguments);
+                   llvm::ArrayRef<Val> arguments) {
+    moe::callRuntime(getCall(), name, offset, arguments);
+  }
+  /// A constant that ends in a zero byte.
+  Val getText(llvm::StringRef text);
 
   Val getRows(Extent extent);
   Val getRows(mlir::Value tensor) { return getRows(*moe::getRows(tensor)); }

@@ -66,9 +66,10 @@ moe::emitCode(ModuleOp module, llvm::TargetMachine &machine, CodeForm form) {
   return std::string(bytes);
 }
 
-void moe::addTextGlobal(ModuleOp module, StringRef name, StringRef text) {
+LLVM::GlobalOp moe::addTextGlobal(ModuleOp module, StringRef name,
+                                  StringRef text) {
   auto builder = OpBuilder::atBlockEnd(module.getBody());
-  LLVM::GlobalOp::create(
+  return LLVM::GlobalOp::create(
       builder, module.getLoc(),
       LLVM::LLVMArrayType::get(builder.getI8Type(), text.size() + 1),
       /*isConstant=*/true, LLVM::Linkage::External, name,

@@ -4,9 +4,12 @@
 #include "InPlace.h"
 #include "moe/Dialect/Names.h"
 #include "moe/Transforms/Extent.h"
+#include "moe/Transforms/Layouts.h"
 
+#include "llvm/ADT/StringExtras.h"
 #include "llvm/ADT/StringSet.h"
 #include "llvm/Support/FormatVariadic.h"
+#include "llvm/Support/xxhash.h"
 
 using namespace mlir;
 using namespace moe;
@@ -17,9 +20,82 @@ static constexpr int64_t maxTensorBytes = int64_t(1) << 52;
 
 static json::Object describe(Extent extent) {
   json::Object object{{"times", extent.times}};
-  if (!extent.isStatic())
+  if (extent.isReceived())
+    object["received"] = true;
+  else if (!extent.isStatic())
     object["argument"] = extent.argument;
   return object;
+}
+
+static json::Object describe(PlacementAttr placement) {
+  json::Object object{{"kind", stringifyEnum(placement.getKind())},
+                      {"blocks", placement.getBlocks()}};
+  if (placement.getExpertAxis())
+    object["expert_axis"] = *placement.getExpertAxis();
+  if (placement.getTensorAxis())
+    object["tensor_axis"] = *placement.getTensorAxis();
+  return object;
+}
+
+static json::Object describeLayout(AllToAllOp op) {
+  Cuts cuts(op);
+  json::Object object{
+      {"ranks", op.getRanks()},   {"stride", op.getStride()},
+      {"tokens", op.getTokens()}, {"experts", op.getExpertsPerRank()},
+      {"chunks", cuts.chunks},    {"groups", cuts.groups}};
+  Extent sent = *getRows(findSentRows(op));
+  if (op.getCounts()) {
+    object["sent_rows"] = describe(sent);
+    object["choices"] = op.getChoices();
+  } else {
+    object["fixed_rows"] = sent.times / op.getRanks();
+  }
+  return object;
+}
+
+/// What is likeliest to differ between two programs with the same tensors.
+static json::Object listFacts(func::FuncOp function) {
+  SmallVector<std::string> topK, experts, exchanges;
+  for (auto route : function.getOps<RouteOp>())
+    if (groupsProducts(route.getCounts())) {
+      topK.push_back(std::to_string(route.getIds().getType().getDimSize(1)));
+      experts.push_back(std::to_string(route.getExperts()));
+    }
+  for (auto exchange : function.getOps<AllToAllOp>())
+    exchanges.push_back(llvm::formatv("{0}", exchange.getRows().getType()));
+  return json::Object{
+      {"top_k", llvm::join(topK, ", ")},
+      {"experts on a rank", llvm::join(experts, ", ")},
+      {"exchanged rows", llvm::join(exchanges, ", ")},
+      {"pipeline", llvm::formatv("{0}", Attribute(getPipeline(function)))}};
+}
+
+static json::Object describeCollectives(func::FuncOp function, GridAttr grid,
+                                        int64_t maxReceiveRows) {
+  json::Array sums, layouts;
+  for (auto sum : function.getOps<AllReduceOp>())
+    sums.push_back(json::Object{{"ranks", sum.getRanks()},
+                                {"rows", describe(*getRows(sum))}});
+  for (AllToAllOp exchange : listLayouts(function))
+    layouts.push_back(describeLayout(exchange));
+  std::string program;
+  llvm::raw_string_ostream stream(program);
+  stream << Attribute(grid);
+  function.print(stream,
+                 OpPrintingFlags().enableDebugInfo(false).useLocalScope());
+  return json::Object{{"hash", llvm::utohexstr(llvm::xxh3_64bits(program),
+                                               /*LowerCase=*/true, 16)},
+                      {"facts", listFacts(function)},
+                      {"max_receive_rows", maxReceiveRows},
+                      {"sums", std::move(sums)},
+                      {"layouts", std::move(layouts)}};
+}
+
+void moe::describeGrid(ModuleOp module, json::Object &manifest) {
+  if (GridAttr grid = getGrid(module); grid.countRanks() > 1)
+    manifest["grid"] = json::Object{{"expert", grid.getExpert()},
+                                    {"tensor", grid.getTensor()},
+                                    {"sequence", grid.getSequence()}};
 }
 
 static FailureOr<json::Object> describe(func::FuncOp function, Value tensor,
@@ -36,9 +112,14 @@ static FailureOr<json::Object> describe(func::FuncOp function, Value tensor,
                       {"shape", std::move(shape)}};
 }
 
-/// For each argument, the most rows with which every row number fits an i32.
+/// For each argument and then for the receive bound, the most rows with which
+/// every row number fits an i32.
 static SmallVector<int64_t> findRowLimits(func::FuncOp function) {
-  SmallVector<int64_t> limits(function.getNumArguments(), INT32_MAX);
+  SmallVector<int64_t> limits(function.getNumArguments() + 1, INT32_MAX);
+  for (unsigned number = 0; number < function.getNumArguments(); ++number)
+    if (auto stated = function.getArgAttrOfType<IntegerAttr>(
+            number, MoEDialect::maxRowsAttrName))
+      limits[number] = std::min(limits[number], stated.getInt());
   auto limit = [&](Value value) {
     auto type = dyn_cast<RankedTensorType>(value.getType());
     std::optional<Extent> rows = type ? getRows(value) : std::nullopt;
@@ -46,8 +127,9 @@ static SmallVector<int64_t> findRowLimits(func::FuncOp function) {
       return;
     int64_t most =
         std::min<int64_t>(INT32_MAX, maxTensorBytes / getRowBytes(type));
-    limits[rows->argument] =
-        std::min(limits[rows->argument], most / rows->times);
+    int64_t &known =
+        rows->isReceived() ? limits.back() : limits[rows->argument];
+    known = std::min(known, most / rows->times);
   };
   llvm::for_each(function.getArguments(), limit);
   function.walk(
@@ -81,6 +163,7 @@ static FailureOr<int64_t> findFollowed(func::FuncOp function,
 FailureOr<json::Object> moe::describeFunction(func::FuncOp function,
                                               ArrayRef<int64_t> packedBytes) {
   SmallVector<int64_t> limits = findRowLimits(function);
+  GridAttr grid = getGrid(function->getParentOfType<ModuleOp>());
   json::Array arguments, results, equal;
   for (auto [number, argument] : llvm::enumerate(function.getArguments())) {
     FailureOr<json::Object> entry =
@@ -90,6 +173,8 @@ FailureOr<json::Object> moe::describeFunction(func::FuncOp function,
     if (!getRows(argument)->isStatic())
       (*entry)["max_rows"] = limits[number];
     (*entry)["packed_bytes"] = packedBytes[number];
+    if (grid.countRanks() > 1)
+      (*entry)["placement"] = describe(getArgumentPlacement(function, number));
     arguments.push_back(std::move(*entry));
   }
 
@@ -105,6 +190,8 @@ FailureOr<json::Object> moe::describeFunction(func::FuncOp function,
     if (!cast<ShapedType>(result.getType()).hasStaticShape())
       (*entry)["rows"] = describe(*getRows(result));
     (*entry)["overwrites"] = listOverwritten(function, cast<OpResult>(result));
+    if (grid.countRanks() > 1)
+      (*entry)["placement"] = describe(getResultPlacement(function, number));
     results.push_back(std::move(*entry));
   }
 
@@ -114,6 +201,8 @@ FailureOr<json::Object> moe::describeFunction(func::FuncOp function,
                       {"arguments", std::move(arguments)},
                       {"results", std::move(results)},
                       {"equal", std::move(equal)}};
+  if (llvm::any_of(llvm::make_pointer_range(function.front()), isCollective))
+    object["collectives"] = describeCollectives(function, grid, limits.back());
   if (Attribute follows = function->getAttr(MoEDialect::followsAttrName)) {
     FailureOr<int64_t> number = findFollowed(function, follows);
     if (failed(number))

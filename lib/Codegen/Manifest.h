@@ -13,6 +13,9 @@ mlir::FailureOr<llvm::json::Object>
 describeFunction(mlir::func::FuncOp function,
                  llvm::ArrayRef<int64_t> packedBytes);
 
+/// Adds the module's grid, if it has several ranks.
+void describeGrid(mlir::ModuleOp module, llvm::json::Object &manifest);
+
 } // namespace moe
 
 #endif // MOE_LIB_CODEGEN_MANIFEST_H

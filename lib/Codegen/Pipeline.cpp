@@ -34,6 +34,7 @@ void moe::buildLowerPipeline(OpPassManager &pm, StringRef target,
   pm.addPass(createAllowApproximationsPass());
   buildStagePipeline(pm);
   pm.addPass(createAllowApproximationsPass());
+  pm.addPass(createSchedulePass());
   pm.addPass(createPlanMemoryPass());
   pm.addPass(createGeneratePass({target.str()}, tuning));
   pm.addPass(createExpandMathPass({target.str()}));

@@ -425,7 +425,11 @@ static LogicalResult convert(Operation *op) {
         op->erase();
         return success();
       })
-      .Case([](AllToAllOp op) {
+      .Case([](ReceiveBoundOp op) {
+        return op.emitOpError(
+            "needs several ranks, but the reference runs on one");
+      })
+      .Case<AllReduceOp, AllToAllOp, FanOutOp>([](auto op) {
         return op.emitOpError("has ")
                << op.getRanks() << " ranks, but the reference runs on one";
       })

@@ -54,6 +54,11 @@ static bool skipsDeadRows(OpOperand &use, Value counts) {
       .Case([&](MatmulStageOp op) {
         return op.getCounts() == counts && readsOwnRow(op, use);
       })
+      .Case([&](AllToAllOp op) {
+        auto other = counts.getDefiningOp<AllToAllOp>();
+        return op.getBack() ? other && other.sharesLayoutWith(op)
+                            : op.getCounts() == counts;
+      })
       .Case([&](OuterProductOp op) {
         unsigned number = use.getOperandNumber();
         return op.getCounts() == counts && number < 2 &&
@@ -93,4 +98,21 @@ void moe::maskDeadRows(ExpertMatmulOp op) {
       ZeroDeadRowsOp::create(builder, op.getLoc(), op, op.getCounts());
   for (OpOperand *use : uses)
     use->set(masked);
+}
+
+static constexpr StringLiteral needlessAttrName = "moe.needless";
+
+Value moe::hideDeadRows(ImplicitLocOpBuilder &b, Value rows, Value counts) {
+  auto op = ZeroDeadRowsOp::create(b, rows, counts);
+  if (auto route = counts.getDefiningOp<RouteOp>();
+      route && route.getSparsity() > 1)
+    op->setAttr(needlessAttrName, b.getUnitAttr());
+  return op;
+}
+
+void moe::dropNeedlessZeros(ZeroDeadRowsOp op) {
+  if (!op->hasAttr(needlessAttrName))
+    return;
+  op.replaceAllUsesWith(op.getRows());
+  op.erase();
 }

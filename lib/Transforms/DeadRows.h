@@ -15,6 +15,12 @@ bool showsDeadRows(mlir::Value tensor, mlir::Value counts);
 /// Puts `moe.zero_dead_rows` between a product and each reader that shows them.
 void maskDeadRows(ExpertMatmulOp op);
 
+/// `rows` with zeros for dead rows that nothing will read. Where most rows are
+/// dead, `dropNeedlessZeros` leaves them unwritten instead.
+mlir::Value hideDeadRows(mlir::ImplicitLocOpBuilder &b, mlir::Value rows,
+                         mlir::Value counts);
+void dropNeedlessZeros(ZeroDeadRowsOp op);
+
 } // namespace moe
 
 #endif // MOE_LIB_TRANSFORMS_DEADROWS_H

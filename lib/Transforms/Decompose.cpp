@@ -75,7 +75,8 @@ static bool areRowsInRange(Value indices, Value rows) {
     return false;
   if (std::optional<int64_t> constant = getConstantIntValue(bound))
     return *constant == cast<ShapedType>(rows.getType()).getDimSize(0);
-  return haveSameRows(rows, getMeasuredTensor(bound));
+  return haveSameRows(rows, getMeasuredTensor(bound)) ||
+         haveSameRows(rows, bound);
 }
 
 static Value emitCheck(GenericBuilder &b, IndexKind kind, Value indices,
@@ -136,19 +137,45 @@ static void replace(Operation *op, ValueRange results) {
   op->erase();
 }
 
-void moe::removeDetaches(Operation *root) {
-  root->walk([](DetachOp op) { replace(op, op.getInput()); });
+void moe::removeGradientMarks(Operation *root) {
+  root->walk([](Operation *op) {
+    if (isa<DetachOp, FanOutOp>(op))
+      replace(op, op->getOperands());
+  });
+}
+
+void moe::removeSchedule(Operation *root) {
+  root->walk([](Operation *op) {
+    if (isScheduleOp(op))
+      op->erase();
+  });
+}
+
+static void simplifyExchange(GenericBuilder &b, AllToAllOp op) {
+  if (op.getRanks() == 1)
+    return replace(op, op->getOperands().take_front(op.getNumResults()));
+  if (!op.getBack() || !op.getCounts())
+    return;
+  op.getResultCounts().replaceAllUsesWith(op.getCounts());
+  // A backward pass may keep this exchange and not the one that went out.
+  if (Value sent = findSentRows(op); sent && !op.getSize())
+    op.getSizeMutable().assign(b.createOrFold<tensor::DimOp>(sent, 0));
 }
 
 void moe::decompose(Operation *root) {
+  removeSchedule(root);
   // Upstream's expansion swaps the bounds.
   forEach<math::ClampFOp>(root, [](GenericBuilder &b, math::ClampFOp op) {
     Value raised = arith::MaximumFOp::create(b, op.getValue(), op.getMin());
     replace(op, {arith::MinimumFOp::create(b, raised, op.getMax())});
   });
   // Producers go first, since they decide which indices need a check.
-  forEach<AllToAllOp>(root, [](GenericBuilder &, AllToAllOp op) {
-    if (op.getRanks() == 1)
+  forEach<AllToAllOp>(root, simplifyExchange);
+  root->walk([](Operation *op) {
+    if (TypeSwitch<Operation *, bool>(op)
+            .Case<AllReduceOp, FanOutOp>(
+                [](auto op) { return op.getRanks() == 1; })
+            .Default(false))
       replace(op, op->getOperands());
   });
   forEach<MaskOp>(root, [](GenericBuilder &b, MaskOp op) {

@@ -27,8 +27,12 @@ mlir::Value emitMask(GenericBuilder &b, mlir::Value rows, mlir::Value mask,
 mlir::Value emitIdCheck(GenericBuilder &b, mlir::Value ids, int64_t experts,
                         GenericBuilder::Sizes sizes);
 
-/// Erases each `moe.detach`, once no gradient is left to derive.
-void removeDetaches(mlir::Operation *root);
+/// Erases each `moe.detach` and `moe.fan_out`, once no gradient is left to
+/// derive.
+void removeGradientMarks(mlir::Operation *root);
+
+/// Makes each stage and exchange run where it stands again.
+void removeSchedule(mlir::Operation *root);
 
 } // namespace moe
 

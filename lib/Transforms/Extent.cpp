@@ -52,6 +52,20 @@ static Step traceIndex(Operation *op) {
   return {};
 }
 
+Value moe::findSentRows(AllToAllOp op) {
+  if (!op.getBack() || !op.getCounts())
+    return op.getRows();
+  if (op.getSize())
+    return op.getSize();
+  for (auto other : op->getBlock()->getOps<AllToAllOp>()) {
+    if (other == op)
+      break;
+    if (!other.getBack() && other.sharesLayoutWith(op))
+      return other.getRows();
+  }
+  return nullptr;
+}
+
 static Step traceTensor(OpResult result) {
   auto routes = [](TypedValue<RankedTensorType> ids) {
     return Step{ids, ids.getType().getDimSize(1)};
@@ -65,7 +79,7 @@ static Step traceTensor(OpResult result) {
   };
   return TypeSwitch<Operation *, Step>(result.getOwner())
       .Case<GateOp, TopKOp, ExpertMatmulOp, DetachOp, JoinOp, ZeroDeadRowsOp,
-            KeepBestOp, MaskOp, tensor::CastOp>(
+            KeepBestOp, MaskOp, AllReduceOp, FanOutOp, tensor::CastOp>(
           [](Operation *op) { return Step{op->getOperand(0)}; })
       .Case([&](DispatchOp op) {
         return result == op.getRows() ? routes(op.getIds()) : Step{op.getIds()};
@@ -78,7 +92,7 @@ static Step traceTensor(OpResult result) {
       .Case([](GatherOp op) { return Step{op.getSources()}; })
       .Case<CombineOp, RouteDotOp>([](auto op) { return Step{op.getSlots()}; })
       .Case([](AllToAllOp op) {
-        return op.getRanks() == 1 ? Step{op.getRows()} : Step{};
+        return Step{op.getRanks() == 1 ? op.getRows() : findSentRows(op)};
       })
       .Case([](MatmulStageOp op) {
         return op.getSources() ? Step{op.getSources()} : Step{op.getLhs()};
@@ -111,15 +125,17 @@ static Extent getArgumentExtent(BlockArgument argument) {
   SmallVector<ExtentPair> pairs =
       getEqualExtents(cast<func::FuncOp>(argument.getOwner()->getParentOp()));
   auto isKnown = [&](Extent size) {
-    return size.argument >= 0 && size.times > 0 &&
-           size.argument < argument.getOwner()->getNumArguments();
+    return size.times > 0 &&
+           (size.isReceived() ||
+            uint64_t(size.argument) < argument.getOwner()->getNumArguments());
   };
   for (bool changed = true; std::exchange(changed, false);)
     for (auto [unit, multiple] : pairs) {
       if (std::pair(unit.times, multiple.argument) <
           std::pair(multiple.times, unit.argument))
         std::swap(unit, multiple);
-      if (int64_t times; multiple == Extent{.argument = extent.argument} &&
+      if (int64_t times; !extent.isReceived() &&
+                         multiple == Extent{.argument = extent.argument} &&
                          isKnown(unit) && unit.argument != extent.argument &&
                          !llvm::MulOverflow(extent.times, unit.times, times)) {
         extent = {unit.argument, times};
@@ -134,6 +150,8 @@ static std::optional<Extent> getOwnExtent(Value value) {
   if (APInt constant; value.getType().isIndex() &&
                       matchPattern(value, m_ConstantInt(&constant)))
     return Extent{.times = constant.getSExtValue()};
+  if (value.getDefiningOp<ReceiveBoundOp>())
+    return Extent{.argument = Extent::receiveBound};
   auto type = dyn_cast<RankedTensorType>(value.getType());
   if (!type)
     return std::nullopt;
@@ -141,6 +159,9 @@ static std::optional<Extent> getOwnExtent(Value value) {
     return Extent{};
   if (!type.isDynamicDim(0))
     return Extent{.times = type.getDimSize(0)};
+  if (auto exchange = value.getDefiningOp<AllToAllOp>();
+      exchange && !exchange.getBack() && exchange.getRanks() > 1)
+    return Extent{.argument = Extent::receiveBound};
   auto argument = dyn_cast<BlockArgument>(value);
   if (argument && argument.getOwner()->isEntryBlock() &&
       isa<func::FuncOp>(argument.getOwner()->getParentOp()))
@@ -181,9 +202,12 @@ static LogicalResult resolveDim(tensor::DimOp op, PatternRewriter &rewriter) {
   Location loc = op.getLoc();
   Value size = arith::ConstantIndexOp::create(rewriter, loc, rows->times);
   if (!rows->isStatic()) {
-    Value argument = function.getArgument(rows->argument);
-    Value dim = tensor::DimOp::create(rewriter, loc, argument, 0);
-    size = rewriter.createOrFold<arith::MulIOp>(loc, dim, size);
+    Value unit =
+        rows->isReceived()
+            ? Value(ReceiveBoundOp::create(rewriter, loc))
+            : tensor::DimOp::create(rewriter, loc,
+                                    function.getArgument(rows->argument), 0);
+    size = rewriter.createOrFold<arith::MulIOp>(loc, unit, size);
   }
   rewriter.replaceOp(op, size);
   return success();

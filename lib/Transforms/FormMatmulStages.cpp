@@ -138,8 +138,9 @@ struct FormMatmulStagesPass
   }
 
   void runOnOperation() override {
-    removeDetaches(getOperation());
+    removeGradientMarks(getOperation());
     getOperation().walk(maskDeadRows);
+    getOperation().walk(dropNeedlessZeros);
     getOperation().walk(guardLookups);
     if (failed(
             apply({makeStages, populateProductSumPatterns, mergeElementwise})))

@@ -40,8 +40,34 @@ void moe::buildFusePipeline(OpPassManager &pm) {
   buildStagePipeline(pm);
 }
 
+void moe::buildOverlapPipeline(OpPassManager &pm,
+                               const SchedulePassOptions &options) {
+  buildFusePipeline(pm);
+  pm.addPass(createSchedulePass(options));
+}
+
+namespace {
+struct OverlapOptions : PassPipelineOptions<OverlapOptions> {
+  Option<int64_t> chunks{
+      *this, "chunks", llvm::cl::init(4),
+      llvm::cl::desc("The chunks in which a rank takes its received tokens")};
+  Option<int64_t> groups{
+      *this, "groups", llvm::cl::init(1),
+      llvm::cl::desc("The groups in which a rank takes its experts")};
+  Option<int64_t> streams{
+      *this, "streams", llvm::cl::init(1),
+      llvm::cl::desc("2 sends rows back on a stream of their own")};
+};
+} // namespace
+
 void moe::registerTransforms() {
   registerMoETransformsPasses();
   PassPipelineRegistration<>("moe-fuse", "Fuses MoE layers into stages",
                              buildFusePipeline);
+  PassPipelineRegistration<OverlapOptions>(
+      "moe-pipeline", "Fuses, and overlaps exchanges with stages part by part",
+      [](OpPassManager &pm, const OverlapOptions &options) {
+        buildOverlapPipeline(pm,
+                             {options.chunks, options.groups, options.streams});
+      });
 }

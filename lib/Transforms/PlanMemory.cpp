@@ -12,7 +12,7 @@ namespace moe {
 using namespace mlir;
 using namespace moe;
 
-/// The last op of the function's body to read `value`, or else its producer.
+/// The last op of the function's body during which `value` is read or written.
 static Operation *findLastReader(Value value) {
   Operation *last = value.getDefiningOp();
   Block *body = &last->getParentOfType<func::FuncOp>().front();
@@ -20,8 +20,11 @@ static Operation *findLastReader(Value value) {
   for (Operation *user : value.getUsers()) {
     Operation *reader = isViewOp(user) ? findLastReader(user->getResult(0))
                                        : body->findAncestorOpInBlock(*user);
-    if (last->isBeforeInBlock(reader))
-      last = reader;
+    SmallVector<Operation *> steps = getScheduleOps(reader);
+    steps.push_back(reader);
+    for (Operation *step : steps)
+      if (last->isBeforeInBlock(step))
+        last = step;
   }
   return last;
 }

@@ -100,6 +100,20 @@ private:
     }
   }
 
+  void sameLayoutRows(AllToAllOp op) {
+    Value sent = findSentRows(op);
+    if (!op.getCounts() || op.getRanks() == 1 || !sent)
+      return;
+    if (op.getBack())
+      equate(op, Extent{.argument = Extent::receiveBound},
+             getRows(op.getRows()));
+    auto first = *llvm::find_if(
+        op->getBlock()->getOps<AllToAllOp>(), [&](AllToAllOp other) {
+          return other.sharesLayoutWith(op) && findSentRows(other);
+        });
+    equate(op, getRows(findSentRows(first)), getRows(sent));
+  }
+
   void visit(Operation *op) {
     TypeSwitch<Operation *>(op)
         .Case([&](GateOp gate) {
@@ -135,6 +149,7 @@ private:
         .Case([&](MatmulStageOp stage) {
           sameRows(op, {stage.getLhs(), stage.getSecondLhs()});
         })
+        .Case([&](AllToAllOp exchange) { sameLayoutRows(exchange); })
         .Case([&](tensor::CastOp cast) {
           sameRows(op, {cast.getSource(), cast});
         })

@@ -28,7 +28,8 @@ static bool isScalarOp(Operation *op) {
   return op && op->getNumRegions() == 0 &&
          llvm::none_of(op->getResultTypes(), llvm::IsaPred<ShapedType>) &&
          (isa<arith::ArithDialect, math::MathDialect>(op->getDialect()) ||
-          isa<tensor::DimOp, tensor::ExtractOp, CheckIndexOp, RoundedOp>(op));
+          isa<tensor::DimOp, tensor::ExtractOp, CheckIndexOp, ReceiveBoundOp,
+              RoundedOp>(op));
 }
 
 void moe::sinkScalars(linalg::GenericOp op) {
@@ -80,6 +81,13 @@ static bool isStreamable(Value tensor, int64_t mostStride = 1) {
          view->strides.back() <= mostStride;
 }
 
+/// Whether a tensor has memory of its own, with no gaps.
+static bool isOneRun(Value tensor) {
+  auto type = dyn_cast<ShapedType>(tensor.getType());
+  return isComputed(tensor) ||
+         (isa<BlockArgument>(tensor) && type && type.hasStaticShape());
+}
+
 static void insertCopies(Operation *op) {
   auto copyUnless = [](bool fits, OpOperand &use) {
     if (!fits && resolveView(use.get()))
@@ -103,6 +111,9 @@ static void insertCopies(Operation *op) {
     copyUnless(isStreamable(outer.getRhs()), outer.getRhsMutable());
     for (OpOperand &onto : outer.getOntoMutable())
       copyUnless(isStreamable(onto.get()), onto);
+  } else if (isCollective(op)) {
+    for (OpOperand &use : op->getOpOperands())
+      copyUnless(isOneRun(use.get()), use);
   } else if (isa<func::ReturnOp>(op)) {
     // A stage writes each result straight to the caller's memory.
     llvm::SmallPtrSet<Value, 4> seen;
@@ -204,14 +215,25 @@ static LogicalResult checkGather(Stage op) {
   return success();
 }
 
+static LogicalResult checkCollective(Operation *op) {
+  auto exchange = dyn_cast<AllToAllOp>(op);
+  if (exchange && !findSentRows(exchange))
+    return op->emitOpError(
+        "needs a 'size', as no rows went out with its counts");
+  int64_t span = exchange ? exchange.getRanks() * exchange.getStride()
+                          : cast<AllReduceOp>(op).getRanks();
+  int64_t ranks = getGrid(op->getParentOfType<ModuleOp>()).countRanks();
+  if (ranks % span != 0)
+    return op->emitOpError("spans ")
+           << span << " ranks, which does not divide the module's " << ranks;
+  return success();
+}
+
 static LogicalResult checkOp(Operation *op) {
   if (isScalarOp(op) || isa<func::ReturnOp>(op))
     return success();
-  if (auto exchange = dyn_cast<AllToAllOp>(op);
-      exchange && exchange.getRanks() > 1)
-    return op->emitOpError("spans ")
-           << exchange.getRanks()
-           << " ranks, but only a layer on one rank can be compiled";
+  if (isCollective(op) && failed(checkCollective(op)))
+    return failure();
   if (op->getNumResults() == 0 ||
       !(isComputed(op->getResult(0)) || isViewOp(op) ||
         getSplatValue(op->getResult(0)) ||

@@ -105,7 +105,7 @@ func.func @combine_without_slots(%rows: tensor<?x5xf32>) {
 
 func.func @exchange_without_ranks(%rows: tensor<?x5xf32>, %counts: tensor<4xi32>) {
   // expected-error @below {{requires attribute 'ranks'}}
-  %0:2 = "moe.all_to_all"(%rows, %counts)
+  %0:2 = "moe.all_to_all"(%rows, %counts) <{operandSegmentSizes = array<i32: 1, 1, 0>}>
       : (tensor<?x5xf32>, tensor<4xi32>) -> (tensor<?x5xf32>, tensor<4xi32>)
   return
 }

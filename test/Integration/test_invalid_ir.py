@@ -83,8 +83,3 @@ def test_unused_exchanges_are_not_merged_dropped_or_reordered(tool, tmp_path):
     source.write_text(EXCHANGES.replace("RANKS", "2"))
     cleaned = tool("moe-opt", source, "--cse", "--canonicalize", "--cse").stdout
     assert re.findall(r"all_to_all (%\w+)", cleaned) == ["%arg0", "%arg1", "%arg0"]
-
-
-def test_what_a_back_end_lacks_is_an_error(moe_run):
-    errors = moe_run.command(EXCHANGES.replace("RANKS", "2"), "--random", status=1).stderr
-    assert "moe.all_to_all" in errors

@@ -106,10 +106,10 @@ func.func @foreign_sources(%x: tensor<?x4xf32>, %sources: tensor<?xi32>) -> tens
 
 // -----
 
-func.func @exchange(%x: tensor<?x4xf32>, %counts: tensor<4xi32>) -> tensor<?x4xf32> {
+func.func @effect(%x: tensor<?x4xf32>, %holds: i1) -> tensor<?x4xf32> {
   // expected-error @+1 {{has effects, so its function cannot be differentiated}}
-  %rows, %local = moe.all_to_all %x, %counts ranks 2 : tensor<?x4xf32>, tensor<4xi32>
-  return %rows : tensor<?x4xf32>
+  cf.assert %holds, "it does not hold"
+  return %x : tensor<?x4xf32>
 }
 
 // -----

@@ -76,8 +76,18 @@ func.func @sizes_that_never_agree(%a: tensor<3x8xf32>, %b: tensor<5x8xf32>) -> t
 
 // -----
 
-func.func @several_ranks(%rows: tensor<?x8xf32>, %counts: tensor<4xi32>) -> tensor<2xi32> {
-  // expected-error @+1 {{spans 2 ranks, but only a layer on one rank can be compiled}}
-  %local, %sizes = moe.all_to_all %rows, %counts ranks 2 : tensor<?x8xf32>, tensor<4xi32>
-  return %sizes : tensor<2xi32>
+module attributes {moe.grid = #moe.grid<expert = 3>} {
+  func.func @outside_the_grid(%x: tensor<?x8xf32>) -> tensor<?x8xf32> {
+    // expected-error @+1 {{spans 2 ranks, which does not divide the module's 3}}
+    %sum = moe.all_reduce %x ranks 2 : tensor<?x8xf32>
+    return %sum : tensor<?x8xf32>
+  }
+}
+
+// -----
+
+func.func @only_back(%rows: tensor<?x8xf32>, %counts: tensor<4xi32>) -> tensor<4xi32> {
+  // expected-error @+1 {{needs a 'size', as no rows went out with its counts}}
+  %home, %sizes = moe.all_to_all back %rows, %counts ranks 2 : tensor<?x8xf32>, tensor<4xi32>
+  return %sizes : tensor<4xi32>
 }

@@ -3,6 +3,7 @@
 #ifndef MOE_CODEGEN_MACHINECODE_H
 #define MOE_CODEGEN_MACHINECODE_H
 
+#include "mlir/Dialect/LLVMIR/LLVMDialect.h"
 #include "mlir/IR/BuiltinOps.h"
 
 namespace llvm {
@@ -21,8 +22,8 @@ mlir::FailureOr<std::string>
 emitCode(mlir::ModuleOp module, llvm::TargetMachine &machine, CodeForm form);
 
 /// Adds an exported constant that holds `text` and a zero byte.
-void addTextGlobal(mlir::ModuleOp module, llvm::StringRef name,
-                   llvm::StringRef text);
+mlir::LLVM::GlobalOp addTextGlobal(mlir::ModuleOp module, llvm::StringRef name,
+                                   llvm::StringRef text);
 
 } // namespace moe
 

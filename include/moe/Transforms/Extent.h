@@ -3,6 +3,8 @@
 #ifndef MOE_TRANSFORMS_EXTENT_H
 #define MOE_TRANSFORMS_EXTENT_H
 
+#include "moe/Dialect/MoEOps.h"
+
 #include "mlir/Dialect/Func/IR/FuncOps.h"
 
 namespace moe {
@@ -21,6 +23,10 @@ struct Extent {
 
 /// The first size of `tensor`, which is 1 at rank 0, if it has such a form.
 std::optional<Extent> getRows(mlir::Value tensor);
+
+/// A tensor or an index with the rows that an exchange has on its source, or
+/// null if it only goes back and states no size.
+mlir::Value findSentRows(AllToAllOp op);
 
 /// The bytes in one row of a dense tensor. An i1 takes a byte.
 int64_t getRowBytes(mlir::RankedTensorType type);

@@ -31,6 +31,7 @@ namespace {
 struct Tensor {
   Value value;
   std::string name;
+  PlacementAttr placement;
 };
 using Tensors = SmallVector<Tensor>;
 } // namespace
@@ -84,9 +85,28 @@ static LogicalResult checkNames(func::FuncOp function) {
       succeeded(check(function.getNumResults(), getResultName)));
 }
 
-static DictionaryAttr nameGradient(Builder b, const Tensor &tensor) {
-  return b.getDictionaryAttr(b.getNamedAttr(
-      MoEDialect::nameAttrName, b.getStringAttr(gradientPrefix + tensor.name)));
+/// What each rank holds of the gradient of a tensor that it holds so.
+static PlacementAttr placeGradient(PlacementAttr placement) {
+  Holding kind = placement.getKind();
+  if (kind == Holding::Partial)
+    kind = Holding::Whole;
+  else if (kind == Holding::Whole && !placement.getExpertAxis())
+    kind = Holding::Partial;
+  return PlacementAttr::get(placement.getContext(), kind,
+                            placement.getExpertAxis(),
+                            placement.getTensorAxis(), placement.getBlocks());
+}
+
+static DictionaryAttr describeGradient(func::FuncOp function,
+                                       const Tensor &tensor) {
+  Builder b(function);
+  NamedAttrList attributes;
+  attributes.set(MoEDialect::nameAttrName,
+                 b.getStringAttr(gradientPrefix + tensor.name));
+  if (hasSeveralRanks(function))
+    attributes.set(MoEDialect::placementAttrName,
+                   placeGradient(tensor.placement));
+  return attributes.getDictionary(b.getContext());
 }
 
 /// Appends an argument for a gradient of `tensor`.
@@ -95,7 +115,7 @@ static Value takeGradient(func::FuncOp function, const Tensor &tensor,
   auto type = cast<RankedTensorType>(tensor.value.getType());
   unsigned number = function.getNumArguments();
   (void)function.insertArgument(number, type.clone(element),
-                                nameGradient(Builder(function), tensor),
+                                describeGradient(function, tensor),
                                 tensor.value.getLoc());
   if (std::optional<Extent> rows = getRows(tensor.value);
       rows && type.getRank() > 0 && type.isDynamicDim(0)) {
@@ -109,7 +129,7 @@ static Value takeGradient(func::FuncOp function, const Tensor &tensor,
 static void giveGradient(func::FuncOp function, const Tensor &tensor,
                          Value gradient) {
   (void)function.insertResult(function.getNumResults(), gradient.getType(),
-                              nameGradient(Builder(function), tensor));
+                              describeGradient(function, tensor));
   Operation *terminator = function.front().getTerminator();
   terminator->insertOperands(terminator->getNumOperands(), gradient);
 }
@@ -154,7 +174,7 @@ static LogicalResult addGradients(func::FuncOp function, ArrayRef<Tensor> wrt,
     giveGradient(function, argument, gradient);
   }
   moveRouteWeights(ArrayRef(listOps(body)).drop_front(forward.size()));
-  removeDetaches(function);
+  removeGradientMarks(function);
   return success();
 }
 
@@ -173,8 +193,7 @@ static LogicalResult prepare(func::FuncOp function) {
   if (!function.getBody().hasOneBlock())
     return function.emitOpError("cannot be differentiated with several blocks");
   for (Operation &op : function.front()) {
-    // Splitting keeps only what results depend on, in no promised order.
-    if (!op.hasTrait<OpTrait::IsTerminator>() && !isMemoryEffectFree(&op))
+    if (!canSplit(op))
       return op.emitOpError(
           "has effects, so its function cannot be differentiated");
     if (auto generic = dyn_cast<linalg::GenericOp>(op)) {
@@ -208,10 +227,12 @@ struct DifferentiatePass : moe::impl::DifferentiatePassBase<DifferentiatePass> {
       return failure();
     Tensors arguments, results;
     for (auto [number, argument] : llvm::enumerate(whole.getArguments()))
-      arguments.push_back({argument, moe::getArgumentName(whole, number)});
+      arguments.push_back({argument, moe::getArgumentName(whole, number),
+                           getArgumentPlacement(whole, number)});
     for (auto [number, result] :
          llvm::enumerate(whole.front().back().getOperands()))
-      results.push_back({result, getResultName(whole, number)});
+      results.push_back({result, getResultName(whole, number),
+                         getResultPlacement(whole, number)});
     auto orAll = [](ArrayRef<std::string> patterns) {
       return patterns.empty() ? std::vector<std::string>{"*"} : patterns.vec();
     };

@@ -112,7 +112,40 @@ static LogicalResult differentiate(GenericBuilder &b, ZeroDeadRowsOp op,
   return success();
 }
 
+static LogicalResult differentiate(GenericBuilder &b, AllToAllOp op,
+                                   Adjoints &adjoints) {
+  adjoints.add(op.getRows(), [&] {
+    Value d = adjoints.get(b, op.getResultRows()), size;
+    if (op.getCounts() && !op.getBack())
+      size = b.createOrFold<tensor::DimOp>(op.getRows(), 0);
+    return AllToAllOp::create(b, d, op.getCounts(), size, op.getRanks(),
+                              op.getStride(), !op.getBack(), op.getTokens(),
+                              op.getChoices())
+        .getResultRows();
+  });
+  return success();
+}
+
+static LogicalResult differentiate(GenericBuilder &b, AllReduceOp op,
+                                   Adjoints &adjoints) {
+  adjoints.add(op.getInput(), [&] { return adjoints.get(b, op); });
+  return success();
+}
+
+static LogicalResult differentiate(GenericBuilder &b, FanOutOp op,
+                                   Adjoints &adjoints) {
+  // A weight's gradient may be accumulated, which wants it unrounded.
+  Type element = op.getType().hasStaticShape() ? b.getF32Type() : Type();
+  adjoints.add(op.getInput(), [&] {
+    return AllReduceOp::create(b, adjoints.get(b, op, element), op.getRanks());
+  });
+  return success();
+}
+
 void moe::attachMoERules(MLIRContext &context) {
+  attachRule<AllReduceOp, differentiate>(context);
+  attachRule<AllToAllOp, differentiate>(context);
+  attachRule<FanOutOp, differentiate>(context);
   attachRule<CombineOp, differentiate>(context);
   attachRule<ExpertMatmulOp, differentiate>(context);
   attachRule<GatherOp, differentiate>(context);

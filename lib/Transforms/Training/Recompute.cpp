@@ -73,7 +73,7 @@ LogicalResult Joiner::append(func::FuncOp later) {
 
   SmallVector<ExtentPair> pairs = getEqualExtents(whole);
   auto translate = [&](Extent extent) -> std::optional<Extent> {
-    if (extent.isStatic())
+    if (extent.isStatic() || extent.isReceived())
       return extent;
     if (uint64_t(extent.argument) >= later.getNumArguments())
       return std::nullopt;
@@ -108,8 +108,7 @@ LogicalResult Joiner::append(func::FuncOp later) {
 static LogicalResult splitAgain(ArrayRef<func::FuncOp> chain, Policy policy) {
   for (func::FuncOp function : chain)
     if (!function.getBody().hasOneBlock() ||
-        !llvm::all_of(function.front(),
-                      [](Operation &op) { return isMemoryEffectFree(&op); }))
+        !llvm::all_of(function.front(), canSplit))
       return function.emitOpError("is not as --moe-differentiate leaves it");
   func::FuncOp whole = chain.front();
   Joiner joiner(whole);

@@ -126,7 +126,8 @@ private:
 
 static bool isPinned(Value value) {
   auto result = dyn_cast<OpResult>(getViewRoot(value));
-  if (!result || !isNarrow(getElementTypeOrSelf(value)))
+  if (!result || !isNarrow(getElementTypeOrSelf(value)) ||
+      isCollective(result.getOwner()))
     return true;
   auto generic = dyn_cast<linalg::GenericOp>(result.getOwner());
   return generic && (generic.getNumReductionLoops() != 0 ||

@@ -22,6 +22,14 @@ struct Port {
   std::string name;
   /// What `value` travels as, if not as itself.
   Value carrier = value;
+  DictionaryAttr attributes = nullptr;
+
+  DictionaryAttr getAttributes() const {
+    NamedAttrList all(attributes);
+    all.set(MoEDialect::nameAttrName,
+            StringAttr::get(value.getContext(), name));
+    return all.getDictionary(value.getContext());
+  }
 };
 using Ports = SmallVector<Port>;
 } // namespace
@@ -31,8 +39,8 @@ static SmallVector<Value> getValues(ArrayRef<Port> ports) {
                              [](const Port &port) { return port.value; });
 }
 
-/// Callers have no tensors of i1 or i16. Dead rows are returned as zeros, which
-/// spares the stage that makes `value` from computing them.
+/// Callers have no tensors of i1 or i16. Dead rows are hidden, which spares the
+/// stage that makes `value` from computing them.
 static Value buildCarrier(Value value, ArrayRef<ExpertMatmulOp> products) {
   GenericBuilder b(value.getLoc(), value.getDefiningOp()->getNextNode());
   auto type = dyn_cast<RankedTensorType>(value.getType());
@@ -40,13 +48,14 @@ static Value buildCarrier(Value value, ArrayRef<ExpertMatmulOp> products) {
     return value;
   if (type.getElementType().isInteger(1) || type.getElementType().isInteger(16))
     return b.convertAll(value, b.getI32Type());
-  if (type.getRank() != 2 || type.isDynamicDim(1) || !isStageFloat(value))
+  if (type.getRank() != 2 || type.isDynamicDim(1) || !isStageFloat(value) ||
+      isCollective(value.getDefiningOp()))
     return value;
   b.setInsertionPoint(value.getParentBlock()->getTerminator());
   for (ExpertMatmulOp product : products)
     if (haveSameRows(value, product) &&
         !showsDeadRows(value, product.getCounts()))
-      return ZeroDeadRowsOp::create(b, value, product.getCounts());
+      return hideDeadRows(b, value, product.getCounts());
   return value;
 }
 
@@ -81,7 +90,7 @@ static SmallVector<ExtentPair> relateRows(ArrayRef<Port> arguments) {
     if (!rows)
       continue;
     Extent own{.argument = int64_t(number)};
-    if (rows->isStatic()) {
+    if (rows->isStatic() || rows->isReceived()) {
       pairs.push_back({own, *rows});
       continue;
     }
@@ -140,8 +149,7 @@ static func::FuncOp extract(func::FuncOp whole, const Twine &name,
   b.setInsertionPointToStart(function.addEntryBlock());
   IRMapping mapping;
   for (auto [number, port] : llvm::enumerate(arguments)) {
-    function.setArgAttr(number, MoEDialect::nameAttrName,
-                        b.getStringAttr(port.name));
+    function.setArgAttrs(number, port.getAttributes());
     Value argument = function.getArgument(number);
     argument.setLoc(port.value.getLoc());
     if (argument.getType() != port.value.getType())
@@ -154,12 +162,13 @@ static func::FuncOp extract(func::FuncOp whole, const Twine &name,
     if (ops.contains(&op))
       b.clone(op, mapping);
   for (auto [number, port] : llvm::enumerate(results)) {
-    function.setResultAttr(number, MoEDialect::nameAttrName,
-                           b.getStringAttr(port.name));
+    function.setResultAttrs(number, port.getAttributes());
     returned[number] = mapping.lookup(port.carrier);
   }
   func::ReturnOp::create(b, returned);
   setEqualExtents(function, relateRows(arguments));
+  if (Attribute pipeline = whole->getAttr(MoEDialect::pipelineAttrName))
+    function->setAttr(MoEDialect::pipelineAttrName, pipeline);
   return function;
 }
 
@@ -170,10 +179,12 @@ public:
   Splitter(func::FuncOp whole, unsigned firstSaved)
       : whole(whole), nextSaved(firstSaved) {
     for (auto [number, argument] : llvm::enumerate(whole.getArguments()))
-      arguments.push_back({argument, getArgumentName(whole, number)});
+      arguments.push_back({argument, getArgumentName(whole, number), argument,
+                           whole.getArgAttrDict(number)});
     for (auto [number, result] :
          llvm::enumerate(whole.front().back().getOperands()))
-      results.push_back({result, getResultName(whole, number)});
+      results.push_back({result, getResultName(whole, number), result,
+                         whole.getResultAttrDict(number)});
   }
 
   /// Names the values of `early` ops that the `late` results need.
@@ -182,10 +193,16 @@ public:
     auto products = llvm::filter_to_vector(
         whole.getOps<ExpertMatmulOp>(),
         [&](Operation *op) { return early.contains(op); });
+    Builder b(whole);
+    DictionaryAttr attributes;
+    if (hasSeveralRanks(whole))
+      attributes = b.getDictionaryAttr(
+          b.getNamedAttr(MoEDialect::placementAttrName,
+                         b.getAttr<PlacementAttr>(Holding::Local)));
     Ports saved;
     for (Value value : chooseSaved(early, getValues(late), policy, pinnedOnly))
       saved.push_back({value, (savedPrefix + Twine(nextSaved++)).str(),
-                       buildCarrier(value, products)});
+                       buildCarrier(value, products), attributes});
     return saved;
   }
 

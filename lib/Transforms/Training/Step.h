@@ -26,6 +26,17 @@ struct Step {
   bool defersWeights = false;
 };
 
+/// Splitting keeps only what results depend on. All ranks drop the same
+/// collectives, but other effects would be lost.
+inline bool canSplit(mlir::Operation &op) {
+  return mlir::isMemoryEffectFree(&op) || isCollective(&op) ||
+         op.hasTrait<mlir::OpTrait::IsTerminator>();
+}
+
+inline bool hasSeveralRanks(mlir::func::FuncOp function) {
+  return getGrid(function->getParentOfType<mlir::ModuleOp>()).countRanks() > 1;
+}
+
 using OpSet = llvm::DenseSet<mlir::Operation *>;
 
 /// The ops of a function's body that `values` are computed by, from `given` on.
