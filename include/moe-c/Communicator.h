@@ -16,6 +16,10 @@ extern "C" {
 /// What a timeout of 0 stands for, in seconds.
 #define MOE_DEFAULT_TIMEOUT 300
 
+/// What mpirun, srun or torchrun says of this process, or rank 0 of 1 without
+/// them. It opens neither MPI nor NCCL.
+MOE_FALLIBLE MoeStatus moeGetLaunchedRanks(int *rank, int *ranks);
+
 //===----------------------------------------------------------------------===//
 // Making one. Each way is collective, and leaves `*out` NULL on failure.
 //===----------------------------------------------------------------------===//
@@ -102,8 +106,15 @@ MOE_FALLIBLE MoeStatus moeCommunicatorSynchronize(MoeCommunicator *communicator,
                                                   const MoeModule *module,
                                                   void *stream);
 
+/// Collective. As moeDeviceTime, but it gives up after the timeout.
+MOE_FALLIBLE MoeStatus moeCommunicatorTime(MoeCommunicator *communicator,
+                                           void *stream,
+                                           MoeStatus (*work)(void *context),
+                                           void *context, double *milliseconds);
+
 /// Collective, and a barrier. If any rank gives an `error` that is not NULL,
-/// all fail with the first one and its rank.
+/// all fail with the first one and its rank. So do ranks that are meanwhile in
+/// a call or another collective, but for moeCommunicatorExchange.
 MOE_FALLIBLE MoeStatus moeCommunicatorAgree(MoeCommunicator *communicator,
                                             const char *error);
 

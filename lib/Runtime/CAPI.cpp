@@ -1,31 +1,11 @@
 // The C API: checks pointers, and turns exceptions into statuses.
 
+#include "Guarded.h"
 #include "Module.h"
 #include "ParallelLoop.h"
 #include "Tensors.h"
 
 using namespace moe::runtime;
-
-/// The one status that needs no memory.
-static MoeError outOfMemory{MoeOutOfMemory, "out of memory"};
-
-template <typename Body>
-static MoeStatus guarded(const Body &body) noexcept {
-  try {
-    try {
-      body();
-      return nullptr;
-    } catch (MoeError &error) {
-      return new MoeError(std::move(error));
-    } catch (const std::bad_alloc &) {
-      return &outOfMemory;
-    } catch (const std::exception &error) {
-      return new MoeError{MoeInternalError, error.what()};
-    }
-  } catch (...) {
-    return &outOfMemory;
-  }
-}
 
 static const Device &findDevice(DLDevice device) {
   if (device.device_type == kDLCPU)
@@ -138,6 +118,14 @@ MoeStatus moeFunctionProfile(const MoeFunction *function, const MoeCall *call,
   });
 }
 
+MoeStatus moeFunctionTrace(const MoeFunction *function, const MoeCall *call,
+                           MoeEventCallback *report, void *context) {
+  return guarded([&] {
+    required(function, "function")
+        ->trace(*required(call, "call"), report, context);
+  });
+}
+
 MoeStatus moeFunctionPack(const MoeFunction *function, size_t argument,
                           const DLTensor *source, int64_t first,
                           const DLTensor *packed, int threads) {
@@ -224,11 +212,7 @@ MoeStatus moeDeviceTime(DLDevice device, void *stream,
   return guarded([&] {
     required(work, "work");
     required(milliseconds, "milliseconds");
-    *milliseconds = findDevice(device).time(stream, [&] {
-      std::unique_ptr<MoeError, void (*)(MoeStatus)> status(work(context),
-                                                            moeStatusDestroy);
-      if (status)
-        throw *status;
-    });
+    *milliseconds =
+        findDevice(device).time(stream, [&] { check(work(context)); });
   });
 }

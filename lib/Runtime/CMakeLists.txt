@@ -2,17 +2,28 @@ find_package(nlohmann_json 3.9 REQUIRED)
 find_path(DLPACK_INCLUDE_DIR dlpack/dlpack.h REQUIRED)
 
 add_library(moe-runtime SHARED
+  Agreement.cpp
   CAPI.cpp
   CPUFeatures.cpp
+  CallerWire.cpp
+  CollectiveCall.cpp
+  Communicator.cpp
+  CommunicatorAPI.cpp
   CudaDevice.cpp
   CudaDriver.cpp
   CudaGraph.cpp
   CudaProgram.cpp
   Function.cpp
+  HostCall.cpp
   HostDevice.cpp
+  HostTransport.cpp
   Image.cpp
+  Launcher.cpp
+  Layout.cpp
   Manifest.cpp
   Module.cpp
+  MpiLibrary.cpp
+  MpiWire.cpp
   ParallelLoop.cpp
   Tensors.cpp)
 target_include_directories(moe-runtime PUBLIC
@@ -24,6 +35,8 @@ target_link_libraries(moe-runtime PRIVATE
 # Hidden visibility alone would still export the standard library's templates.
 target_link_options(moe-runtime PRIVATE
   LINKER:--version-script=${CMAKE_CURRENT_SOURCE_DIR}/Exports.map)
+# MPI is finalised at exit, by code that must then still be loaded.
+target_link_options(moe-runtime PRIVATE LINKER:-z,nodelete)
 set_target_properties(moe-runtime PROPERTIES
   SOVERSION 1
   LINK_DEPENDS ${CMAKE_CURRENT_SOURCE_DIR}/Exports.map)

@@ -21,6 +21,9 @@ public:
   using Observer = std::function<void(const char *name)>;
 
   const CudaDevice &getDevice() const { return device; }
+  MoeAbiFault *getFaults() const {
+    return static_cast<MoeAbiFault *>(faults.get());
+  }
 
   /// Completes `call` and lets `entry` enqueue its kernels on `stream`.
   void run(MoeAbiRun *entry, const MoeAbiCall &call, void *stream,

@@ -35,6 +35,19 @@ template <typename... Parts>
   fail(MoeInvalidArgument, parts...);
 }
 
+/// The exception that is being handled.
+inline MoeError getCurrentError() {
+  try {
+    throw;
+  } catch (const MoeError &error) {
+    return error;
+  } catch (const std::bad_alloc &) {
+    return {MoeOutOfMemory, "out of memory"};
+  } catch (const std::exception &error) {
+    return {MoeInternalError, error.what()};
+  }
+}
+
 template <typename T>
 T *required(T *pointer, const char *name) {
   if (!pointer)

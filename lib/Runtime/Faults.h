@@ -6,14 +6,19 @@
 #include "Error.h"
 #include "moe/ModuleABI.h"
 
+#include <algorithm>
 #include <array>
 
 namespace moe::runtime {
 
 using Faults = std::array<MoeAbiFault, MoeAbiNumFaultKinds>;
 
-/// Fails if any fault is raised, naming them all.
-inline void reportFaults(const Faults &faults) {
+inline bool isAnyRaised(const Faults &faults) {
+  return std::ranges::any_of(faults, &MoeAbiFault::raised);
+}
+
+/// Names all that are raised.
+inline std::string describe(const Faults &faults) {
   constexpr const char *subjects[] = {"an expert id", "a slot",
                                       "a group's count"};
   static_assert(std::size(subjects) == MoeAbiNumFaultKinds);
@@ -22,8 +27,12 @@ inline void reportFaults(const Faults &faults) {
     if (faults[kind].raised)
       message += concat(message.empty() ? "" : "; ", subjects[kind], " of ",
                         faults[kind].value, " is out of range");
-  if (!message.empty())
-    fail(MoeDataFault, message);
+  return message;
+}
+
+inline void reportFaults(const Faults &faults) {
+  if (isAnyRaised(faults))
+    fail(MoeDataFault, describe(faults));
 }
 
 } // namespace moe::runtime

@@ -1,7 +1,8 @@
 // Checks a call against a function's signature, and runs it.
 
 #include "Function.h"
-#include "Faults.h"
+#include "CollectiveCall.h"
+#include "HostCall.h"
 #include "Module.h"
 #include "ParallelLoop.h"
 #include "Tensors.h"
@@ -43,7 +44,16 @@ class CallSizes {
 public:
   CallSizes(const FunctionSpec &function, const MoeCall &call,
             std::pmr::memory_resource *memory)
-      : function(function), rows(memory) {
+      : CallSizes(function, call, call.receiveRows, memory) {}
+
+  /// Without `receiveRows`, what depends on it goes unchecked.
+  CallSizes(const FunctionSpec &function, const MoeCall &call,
+            std::optional<int64_t> receiveRows,
+            std::pmr::memory_resource *memory)
+      : function(function), rows(memory), receiveRows(receiveRows.value_or(0)) {
+    if (this->receiveRows < 0 || this->receiveRows > function.maxReceiveRows)
+      refuse("'receiveRows' is ", this->receiveRows, ", but must be from 0 to ",
+             function.maxReceiveRows);
     checkCount(function, "arguments", call.arguments, call.numArguments,
                function.arguments.size());
     rows.reserve(call.numArguments);
@@ -53,7 +63,8 @@ public:
       refuse(packedExample->label, " is packed and ", plainExample->label,
              " is not; pack all that can be packed, or none");
     for (const auto &[left, right] : function.equalRows)
-      if (evaluate(left) != evaluate(right))
+      if ((receiveRows || (!left.isReceived && !right.isReceived)) &&
+          evaluate(left) != evaluate(right))
         refuse("sizes disagree: ", describe(left), " must equal ",
                describe(right));
   }
@@ -66,10 +77,27 @@ public:
   }
 
   /// A call with the fields that sizes and `threads` decide.
-  MoeAbiCall startCall(int threads) const {
-    return {.rows = rows.data(),
-            .threads = resolveThreads(threads),
-            .packed = packedExample != nullptr};
+  ActiveCall startCall(int threads) const {
+    return {{.rows = rows.data(),
+             .threads = resolveThreads(threads),
+             .packed = packedExample != nullptr,
+             .receiveRows = receiveRows}};
+  }
+
+  int64_t evaluate(const RowCount &count) const {
+    int64_t product = count.times;
+    if (!count.isStatic() &&
+        __builtin_mul_overflow(
+            count.times, count.argument ? rows[*count.argument] : receiveRows,
+            &product))
+      refuse(describe(count), " is more than 2^63");
+    return product;
+  }
+
+  /// Hands the sizes to the part of the call that other ranks see.
+  void share(CollectiveCall &collectives, const MoeGrid &grid) const {
+    collectives.accept(grid,
+                       [&](const RowCount &count) { return evaluate(count); });
   }
 
 private:
@@ -90,30 +118,21 @@ private:
     rows.push_back(tensor.shape[0]);
   }
 
-  int64_t evaluate(const RowCount &count) const {
-    int64_t product = count.times;
-    if (count.argument &&
-        __builtin_mul_overflow(count.times, rows[*count.argument], &product))
-      refuse(describe(count), " is more than 2^63");
-    return product;
-  }
-
   std::string describe(const RowCount &count) const {
-    if (!count.argument)
+    if (count.isStatic())
       return concat(count.times);
-    return concat(count.times == 1 ? "" : concat(count.times, " times "),
-                  "the ", rows[*count.argument], " rows of ",
+    std::string factor = count.times == 1 ? "" : concat(count.times, " times ");
+    if (!count.argument)
+      return concat(factor, "the 'receiveRows' of ", receiveRows);
+    return concat(factor, "the ", rows[*count.argument], " rows of ",
                   function.arguments[*count.argument].label);
   }
 
   const FunctionSpec &function;
   std::pmr::vector<int64_t> rows;
+  int64_t receiveRows;
   /// Of the arguments that can be packed, one that is and one that is not.
   const TensorSpec *packedExample = nullptr, *plainExample = nullptr;
-};
-
-struct HostCall : MoeAbiCall {
-  ParallelLoop loop;
 };
 
 struct PackJob {
@@ -142,7 +161,8 @@ MoeFunction::MoeFunction(const MoeModule &module, size_t index)
                          tensor.dtype,
                          int(tensor.shape.size()),
                          tensor.shape.data(),
-                         {matrices, bytes}});
+                         {matrices, bytes},
+                         tensor.placement});
     }
   }
   info = {spec.name.c_str(),
@@ -174,8 +194,22 @@ void MoeFunction::getResultShape(const MoeCall &call, size_t result,
 size_t MoeFunction::getWorkspaceSize(const MoeCall &call) const {
   StackMemory memory;
   CallSizes sizes(spec, call, &memory);
-  MoeAbiCall abiCall = sizes.startCall(call.threads);
+  ActiveCall abiCall = sizes.startCall(call.threads);
   return workspaceEntry(&abiCall);
+}
+
+int64_t MoeFunction::getReceiveRows(const MoeCall &call) const {
+  if (!spec.collectives)
+    return 0;
+  CollectiveCall collectives(spec, call);
+  try {
+    StackMemory memory;
+    CallSizes(spec, call, std::nullopt, &memory)
+        .share(collectives, module.getManifest().grid);
+  } catch (...) {
+    collectives.giveUp(Proposal::ReceiveRows);
+  }
+  return collectives.findReceiveRows();
 }
 
 /// The device that all tensors must be on: the first one of the right type.
@@ -188,23 +222,11 @@ static DLDevice chooseDevice(DLDeviceType type, const MoeCall &call) {
   return {type, 0};
 }
 
-static void runOnHost(MoeAbiRun *entry, const MoeAbiCall &common,
-                      std::pmr::memory_resource *memory) {
-  Faults faults{};
-  HostCall call{common, ParallelLoop(common.threads, memory)};
-  call.faults = faults.data();
-  call.parallelFor = [](MoeAbiCall *base, int64_t items, MoeAbiTask *task,
-                        const int64_t *arguments) {
-    static_cast<HostCall *>(base)->loop.run(items, task, arguments);
-  };
-  entry(&call);
-  reportFaults(faults);
-}
-
 /// A call that has passed every check, in the form that generated code takes.
 class MoeFunction::CheckedCall {
 public:
-  CheckedCall(const MoeFunction &function, const MoeCall &call);
+  CheckedCall(const MoeFunction &function, const MoeCall &call,
+              CollectiveCall *collectives);
 
   /// For work that makes no sense on the CPU.
   const CudaProgram &requireProgram(const char *work) const {
@@ -214,7 +236,7 @@ public:
   }
 
   StackMemory memory;
-  MoeAbiCall abiCall;
+  ActiveCall abiCall;
   /// Null for the CPU.
   const CudaProgram *program;
 
@@ -225,7 +247,8 @@ private:
 };
 
 MoeFunction::CheckedCall::CheckedCall(const MoeFunction &function,
-                                      const MoeCall &call)
+                                      const MoeCall &call,
+                                      CollectiveCall *collectives)
     : sizes(function.spec, call, &memory) {
   const FunctionSpec &spec = function.spec;
   checkCount(spec, "results", call.results, call.numResults,
@@ -273,38 +296,77 @@ MoeFunction::CheckedCall::CheckedCall(const MoeFunction &function,
   abiCall.tensors = data.data();
   abiCall.rowStrides = rowStrides.data();
   abiCall.workspace = call.workspace;
+  abiCall.collectives = collectives;
+  if (collectives) {
+    collectives->checkDevice(device);
+    sizes.share(*collectives, function.module.getManifest().grid);
+  }
   program = function.module.prepare(device);
 }
 
+/// Checks the call and gives it to `body`. Other ranks hear of any failure.
+template <typename Body>
+auto MoeFunction::withChecked(const MoeCall &call, const Body &body) const {
+  std::optional<CollectiveCall> collectives;
+  if (spec.collectives)
+    collectives.emplace(spec, call);
+  try {
+    CheckedCall checked(*this, call, collectives ? &*collectives : nullptr);
+    return body(checked);
+  } catch (...) {
+    if (collectives)
+      collectives->giveUp(Proposal::Call);
+    throw;
+  }
+}
+
 void MoeFunction::run(const MoeCall &call) const {
-  CheckedCall checked(*this, call);
-  if (checked.program)
-    checked.program->run(runEntry, checked.abiCall, call.stream);
-  else
-    runOnHost(runEntry, checked.abiCall, &checked.memory);
+  withChecked(call, [&](CheckedCall &checked) {
+    if (checked.program)
+      checked.program->run(runEntry, checked.abiCall, call.stream);
+    else
+      runOnHost(runEntry, checked.abiCall, &checked.memory);
+  });
 }
 
 void MoeFunction::profile(const MoeCall &call, MoeKernelCallback *report,
                           void *context) const {
-  CheckedCall checked(*this, call);
-  const CudaProgram &program = checked.requireProgram("profiled");
-  CudaDevice::Scope scope(program.getDevice());
-  std::vector<const char *> names;
-  Stopwatch stopwatch(program.getDevice(), call.stream);
-  program.run(runEntry, checked.abiCall, call.stream, [&](const char *name) {
-    stopwatch.lap();
-    names.push_back(name);
+  withChecked(call, [&](CheckedCall &checked) {
+    const CudaProgram &program = checked.requireProgram("profiled");
+    CudaDevice::Scope scope(program.getDevice());
+    std::vector<const char *> names;
+    Stopwatch stopwatch(program.getDevice(), call.stream);
+    program.run(runEntry, checked.abiCall, call.stream, [&](const char *name) {
+      stopwatch.lap();
+      names.push_back(name);
+    });
+    // The stopwatch would wait for a stalled rank without end.
+    if (spec.collectives)
+      call.communicator->synchronize(&module, call.stream);
+    std::vector<double> times = stopwatch.read();
+    for (size_t i = 0; i < names.size(); ++i)
+      report(context, names[i], times[i]);
   });
-  std::vector<double> times = stopwatch.read();
-  for (size_t i = 0; i < names.size(); ++i)
-    report(context, names[i], times[i]);
+}
+
+void MoeFunction::trace(const MoeCall &call, MoeEventCallback *report,
+                        void *context) const {
+  withChecked(call, [&](CheckedCall &checked) {
+    required(report, "report");
+    if (checked.program)
+      fail(MoeUnsupported, "a call on CUDA cannot be traced");
+    traceOnHost(runEntry, checked.abiCall, &checked.memory, report, context);
+  });
 }
 
 MoeGraph MoeFunction::capture(const MoeCall &call) const {
-  CheckedCall checked(*this, call);
-  const CudaProgram &program = checked.requireProgram("captured");
-  return MoeGraph(program.getDevice(), [&](void *stream) {
-    program.run(runEntry, checked.abiCall, stream);
+  return withChecked(call, [&](CheckedCall &checked) {
+    const CudaProgram &program = checked.requireProgram("captured");
+    if (checked.abiCall.collectives)
+      checked.abiCall.collectives->prepareCapture();
+    return MoeGraph(program.getDevice(), [&](void *stream) {
+      program.run(runEntry, checked.abiCall, stream);
+    });
   });
 }
 

@@ -17,15 +17,21 @@ struct MoeFunction {
   bool canOverwrite(size_t result, size_t argument) const;
   void getResultShape(const MoeCall &call, size_t result, int64_t *shape) const;
   size_t getWorkspaceSize(const MoeCall &call) const;
+  int64_t getReceiveRows(const MoeCall &call) const;
   void run(const MoeCall &call) const;
   void profile(const MoeCall &call, MoeKernelCallback *report,
                void *context) const;
+  void trace(const MoeCall &call, MoeEventCallback *report,
+             void *context) const;
   MoeGraph capture(const MoeCall &call) const;
   void pack(size_t argument, const DLTensor &source, int64_t first,
             const DLTensor &packed, int threads) const;
 
 private:
   class CheckedCall;
+
+  template <typename Body>
+  auto withChecked(const MoeCall &call, const Body &body) const;
 
   const MoeModule &module;
   const moe::runtime::FunctionSpec &spec;

@@ -3,6 +3,7 @@
 #ifndef MOE_RUNTIME_MANIFEST_H
 #define MOE_RUNTIME_MANIFEST_H
 
+#include "Layout.h"
 #include "moe-c/Runtime.h"
 
 #include <optional>
@@ -12,10 +13,14 @@
 
 namespace moe::runtime {
 
-/// A number of rows: `times` times those of `argument`, or just `times`.
+/// A number of rows: `times` times those of `argument`, or times the call's
+/// `receiveRows`, or just `times`.
 struct RowCount {
+  bool isStatic() const { return !argument && !isReceived; }
+
   std::optional<size_t> argument;
   int64_t times = 0;
+  bool isReceived = false;
 };
 
 struct TensorSpec {
@@ -33,6 +38,32 @@ struct TensorSpec {
   RowCount rows;           ///< Of a dynamic result.
   /// Of a result: the arguments whose memory it may be.
   std::vector<size_t> overwrites;
+  MoePlacement placement{MoeHoldsWhole, -1, -1, 1};
+};
+
+struct LayoutSpec {
+  LayoutShape shape;
+  /// Of a ragged layout.
+  RowCount sentRows;
+  int64_t choices = 1;
+};
+
+struct SumSpec {
+  int64_t ranks;
+  RowCount rows;
+};
+
+struct CollectiveSpec {
+  bool isRagged() const;
+  /// Whether every message has the same size in every call.
+  bool isStatic() const;
+
+  std::vector<LayoutSpec> layouts;
+  std::vector<SumSpec> sums;
+  /// All that ranks must share, as lines of a name, a tab and a value.
+  std::string fields;
+  /// A hash of `fields`.
+  uint64_t fingerprint;
 };
 
 struct FunctionSpec {
@@ -41,6 +72,8 @@ struct FunctionSpec {
   std::optional<size_t> follows;
   std::vector<TensorSpec> arguments, results;
   std::vector<std::pair<RowCount, RowCount>> equalRows;
+  int64_t maxReceiveRows = INT32_MAX;
+  std::optional<CollectiveSpec> collectives;
 };
 
 struct KernelSpec {
@@ -63,6 +96,7 @@ struct Manifest {
   /// Whether no later compute capability will do.
   bool isExact = false;
   std::vector<KernelSpec> kernels;
+  MoeGrid grid{1, 1, 0};
   std::vector<FunctionSpec> functions;
 };
 

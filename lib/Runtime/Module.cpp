@@ -16,9 +16,12 @@ MoeModule::MoeModule(std::string_view bytes)
     : manifest(readRunnableManifest(bytes)), image(bytes) {
   for (size_t i = 0; i < manifest.functions.size(); ++i)
     functionList.push_back(&functions.emplace_back(*this, i));
-  info = {manifest.deviceType, manifest.target.c_str(),
-          image.find<const char>("moe_source"), functionList.size(),
-          functionList.data()};
+  info = {manifest.deviceType,
+          manifest.target.c_str(),
+          image.find<const char>("moe_source"),
+          functionList.size(),
+          functionList.data(),
+          manifest.grid};
 }
 
 const MoeFunction &MoeModule::findFunction(const char *name) const {

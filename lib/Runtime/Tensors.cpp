@@ -41,8 +41,8 @@ static std::string describeSizes(std::span<const int64_t> sizes) {
   return "[" + text + "]";
 }
 
-static std::string describeExpected(std::span<const int64_t> shape,
-                                    std::optional<int64_t> rows) {
+std::string moe::runtime::describeShape(std::span<const int64_t> shape,
+                                        std::optional<int64_t> rows) {
   std::string text = describeSizes(shape);
   if (!shape.empty() && (rows || shape[0] == MOE_DYNAMIC))
     text.replace(1, concat(shape[0]).size(), rows ? concat(*rows) : "?");
@@ -65,7 +65,7 @@ void moe::runtime::checkType(std::string_view label, const DLTensor &tensor,
            ", but must have ", describeType(dtype));
   if (tensor.ndim != std::ssize(shape))
     refuse(label, " has rank ", tensor.ndim, ", but must have shape ",
-           describeExpected(shape, rows));
+           describeShape(shape, rows));
   if (shape.empty())
     return;
   if (!tensor.shape)
@@ -75,7 +75,7 @@ void moe::runtime::checkType(std::string_view label, const DLTensor &tensor,
   if (actual[0] < 0 || (first != MOE_DYNAMIC && actual[0] != first) ||
       !std::equal(shape.begin() + 1, shape.end(), actual.begin() + 1))
     refuse(label, " has shape ", describeSizes(actual), ", but must have ",
-           describeExpected(shape, rows));
+           describeShape(shape, rows));
 }
 
 DLDevice moe::runtime::getDevice(const DLTensor &tensor) {

@@ -18,6 +18,9 @@ constexpr DLDataType packedType{kDLUInt, 8, 1};
 std::optional<DLDataType> parseType(std::string_view name);
 bool isSameType(DLDataType a, DLDataType b);
 std::string describe(DLDevice device);
+/// As in "[?, 8]". `rows`, if given, replaces the first size.
+std::string describeShape(std::span<const int64_t> shape,
+                          std::optional<int64_t> rows = std::nullopt);
 
 /// Checks the element type and the shape. The first size must be `rows` if that
 /// is given, and is otherwise free if `shape` says MOE_DYNAMIC.

@@ -1,5 +1,5 @@
 # Modules written by hand, which test the runtime apart from the compiler.
-foreach(name CPUModule CudaModule HopperModule)
+foreach(name CPUModule CudaModule HopperModule RanksModule)
   add_library(${name} MODULE Inputs/${name}.c)
   target_include_directories(${name} PRIVATE ${PROJECT_SOURCE_DIR}/include)
   set_target_properties(${name} PROPERTIES
@@ -27,6 +27,14 @@ add_test(NAME Runtime COMMAND RuntimeTest)
 add_test(NAME Runtime.FewerThreads COMMAND RuntimeTest --gtest_filter=ParallelLoop.Hands*)
 set_tests_properties(Runtime.FewerThreads PROPERTIES ENVIRONMENT OMP_THREAD_LIMIT=3)
 set_tests_properties(Runtime Runtime.FewerThreads PROPERTIES TIMEOUT 600)
+
+add_runtime_test(RanksTest RanksModule
+  LayoutTest.cpp
+  RanksTest.cpp
+  ${PROJECT_SOURCE_DIR}/lib/Runtime/Layout.cpp)
+add_test(NAME Runtime.Ranks COMMAND RanksTest)
+
+add_runtime_test(MpiTest RanksModule MpiTest.cpp)
 
 add_runtime_test(CudaRuntimeTest CudaModule CudaTest.cpp)
 add_test(NAME Runtime.Cuda
