@@ -82,7 +82,10 @@ DLTensor = structure(
     data=c_void_p, device=Device, ndim=c_int, dtype=DataType, shape=Sizes, strides=Sizes,
     byte_offset=c_size_t,
 )  # fmt: skip
-TensorInfo = structure(name=c_char_p, dtype=DataType, ndim=c_int, shape=Sizes, packed=c_int64 * 2)
+Placement = structure(kind=c_int, expert_axis=c_int, tensor_axis=c_int, blocks=c_int64)
+TensorInfo = structure(
+    name=c_char_p, dtype=DataType, ndim=c_int, shape=Sizes, packed=c_int64 * 2, placement=Placement,
+)  # fmt: skip
 FunctionInfo = structure(
     name=c_char_p, num_arguments=c_size_t, num_results=c_size_t, arguments=POINTER(TensorInfo),
     results=POINTER(TensorInfo), follows=c_void_p,
@@ -94,7 +97,7 @@ ModuleInfo = structure(
 Call = structure(
     arguments=POINTER(DLTensor), num_arguments=c_size_t, results=POINTER(DLTensor),
     num_results=c_size_t, workspace=c_void_p, workspace_bytes=c_size_t, threads=c_int,
-    stream=c_void_p,
+    stream=c_void_p, communicator=c_void_p, receive_rows=c_int64,
 )  # fmt: skip
 
 
