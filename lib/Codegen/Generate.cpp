@@ -5,11 +5,15 @@
 #include "Manifest.h"
 #include "moe/Codegen/MachineCode.h"
 #include "moe/Codegen/Passes.h"
+#include "moe/Transforms/Layouts.h"
 #include "moe/Transforms/Passes.h"
 #include "moe/Transforms/Views.h"
 
 #include "mlir/Transforms/RegionUtils.h"
+#include "llvm/ADT/TypeSwitch.h"
 #include "llvm/Support/FormatVariadic.h"
+
+#include <set>
 
 namespace moe {
 #define GEN_PASS_DEF_GENERATEPASS
@@ -27,6 +31,48 @@ static bool isReadInBody(Value value) {
   });
 }
 
+/// Whether each step of the schedule names what it can, and each transfer that
+/// starts is waited for.
+static bool isScheduled(func::FuncOp function) {
+  std::multiset<std::tuple<Operation *, const void *, const void *>> inFlight;
+  for (Operation &op : function.front()) {
+    if (isa<AllToAllOp>(op) && !isDeferred(&op))
+      return false;
+    if (!isScheduleOp(&op))
+      continue;
+    auto exchange = op.getOperands().back().getDefiningOp<AllToAllOp>();
+    if (!exchange)
+      return false;
+    auto chunk = op.getAttrOfType<IntegerAttr>("chunk");
+    auto group = op.getAttrOfType<IntegerAttr>("group");
+    Cuts cuts(exchange);
+    if (bool(chunk) != bool(group) ||
+        (chunk && (chunk.getValue().uge(cuts.chunks) ||
+                   group.getValue().uge(cuts.groups))))
+      return false;
+    std::tuple transfer(exchange.getOperation(), chunk.getAsOpaquePointer(),
+                        group.getAsOpaquePointer());
+    bool fits =
+        TypeSwitch<Operation *, bool>(&op)
+            .Case([&](StartOp start) {
+              inFlight.insert(transfer);
+              return start.getStream() < PipelineAttr::maxStreams;
+            })
+            .Case([&](WaitOp) { return inFlight.erase(transfer) == 1; })
+            .Case([&](RunOp run) {
+              Operation *stage = run.getSubject().getDefiningOp();
+              auto matmul = dyn_cast_or_null<MatmulStageOp>(stage);
+              return chunk && (isa_and_nonnull<RowStageOp>(stage) ||
+                               (matmul && matmul.getCounts() &&
+                                matmul.getCounts().getDefiningOp<RouteOp>()));
+            })
+            .Default(bool(exchange.getCounts()));
+    if (!fits)
+      return false;
+  }
+  return inFlight.empty();
+}
+
 static LogicalResult checkPlanned(func::FuncOp function) {
   auto isPlanned = [](Operation &op) {
     if (!isStage(&op))
@@ -34,8 +80,6 @@ static LogicalResult checkPlanned(func::FuncOp function) {
         return !isa<ShapedType>(result.getType()) || isViewOp(&op) ||
                getSplatValue(result) || op.hasTrait<OpTrait::ConstantLike>();
       });
-    if (isa<AllToAllOp>(op) && !isDeferred(&op))
-      return false;
     auto buffers = op.getAttrOfType<DenseI64ArrayAttr>(buffersAttrName);
     SetVector<Value> captured;
     getUsedValuesDefinedAbove(op.getRegions(), captured);
@@ -46,7 +90,7 @@ static LogicalResult checkPlanned(func::FuncOp function) {
            });
   };
   if (!function.getBody().hasOneBlock() ||
-      !llvm::all_of(function.front(), isPlanned) ||
+      !llvm::all_of(function.front(), isPlanned) || !isScheduled(function) ||
       !llvm::all_of(function.getArguments(), resolveView) ||
       !llvm::all_of(function.front().back().getOperands(), [](Value result) {
         return result.getDefiningOp() && isStage(result.getDefiningOp());

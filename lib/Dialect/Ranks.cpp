@@ -31,8 +31,6 @@ LogicalResult PlacementAttr::verify(Reporter report, Holding kind,
       (tensorAxis && kind != Holding::Whole && kind != Holding::Partial))
     return report() << "cannot cut that axis of a tensor of the kind '"
                     << stringifyEnum(kind) << "'";
-  if (expertAxis && expertAxis == tensorAxis)
-    return report() << "cannot cut axis " << *expertAxis << " twice";
   return expectCount(report, "blocks", blocks, tensorAxis ? INT32_MAX : 1);
 }
 
