@@ -37,12 +37,12 @@ class CudaError(Exception):
 
 
 class Driver:
-    """Makes device 0 current. Any entry point is a method that raises on failure."""
+    """Makes a device current. Any entry point is a method that raises on failure."""
 
-    def __init__(self):
+    def __init__(self, device=0):
         self.library = ctypes.CDLL("libcuda.so.1")
         self.cuInit(0)
-        self.cuCtxSetCurrent(self.get(c_void_p, "cuDevicePrimaryCtxRetain", 0))
+        self.cuCtxSetCurrent(self.get(c_void_p, "cuDevicePrimaryCtxRetain", device))
 
     def __getattr__(self, entry_point):
         function = getattr(self.library, entry_point)
@@ -73,6 +73,33 @@ class Driver:
         array = np.empty(shape, dtype)
         self.cuMemcpyDtoH_v2(c_void_p(array.ctypes.data), pointer, c_size_t(array.nbytes))
         return array
+
+    def pin(self, count, dtype=np.int32):
+        """Returns a pointer to pinned memory, and an array on it."""
+        size = count * np.dtype(dtype).itemsize
+        pointer = self.get(c_void_p, "cuMemAllocHost_v2", c_size_t(size))
+        return pointer, np.frombuffer((ctypes.c_char * size).from_address(pointer.value), dtype)
+
+    def stream(self):
+        """One that does not synchronise with the default stream."""
+        return self.get(c_void_p, "cuStreamCreate", 1)
+
+    def record(self, stream):
+        event = self.get(c_void_p, "cuEventCreate", 2)
+        self.cuEventRecord(event, stream)
+        return event
+
+    def order(self, earlier, later):
+        """Makes one stream wait for the work that is now on another."""
+        self.cuStreamWaitEvent(later, self.record(earlier), 0)
+
+    def end_capture(self, stream):
+        """Returns an executable graph."""
+        graph = c_void_p()
+        self.cuStreamEndCapture(stream, byref(graph))
+        executable = self.get(c_void_p, "cuGraphInstantiateWithFlags", graph, c_uint64(0))
+        self.cuGraphDestroy(graph)
+        return executable
 
     def load(self, ptx, name):
         module = self.get(c_void_p, "cuModuleLoadData", ptx.encode())

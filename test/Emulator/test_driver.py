@@ -134,10 +134,8 @@ kernel, out = cuda.load({increment!r}, "test"), cuda.upload(np.int32([0, 0]))
 pointer = c_uint64(out.value)
 cuda.cuMemsetD32Async(out, 7, c_size_t(1), s)
 cuda.launch(kernel, [1], [2], [pointer], stream=s)
-pointer.value, graph = 0, c_void_p()
-cuda.cuStreamEndCapture(s, byref(graph))
-executable = cuda.get(c_void_p, "cuGraphInstantiateWithFlags", graph, c_uint64(0))
-cuda.cuGraphDestroy(graph)
+pointer.value = 0
+executable = cuda.end_capture(s)
 for _ in range(3):
     print(*cuda.download(out, 2, np.int32))
     cuda.cuGraphLaunch(executable, s)
@@ -184,6 +182,7 @@ def test_exit_status_is_passed_on(tool):
         (["--arch", "sm_70", "true"], "unknown architecture 'sm_70'"),
         (["--seed", "-1", "true"], "non-negative integer"),
         (["--multiprocessors", "0", "true"], "must be from 1 to 1024"),
+        (["--gpus", "0", "true"], "must be from 1 to 64"),
         (["--completion", "soon", "true"], "early, late or mixed"),
         (["--fast", "true"], "unknown option '--fast'"),
         (["--trace", ".", "true"], "cannot write '.'"),

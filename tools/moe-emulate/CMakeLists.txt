@@ -1,10 +1,13 @@
 add_library(MoEEmulatedDriver SHARED
   Driver/Context.cpp
   Driver/Device.cpp
+  Driver/Driver.cpp
   Driver/Graph.cpp
   Driver/Launch.cpp
   Driver/Memory.cpp
   Driver/Module.cpp
+  Driver/PinnedMemory.cpp
+  Driver/Scheduler.cpp
   Driver/Stream.cpp
   Driver/TensorMap.cpp
   Instructions/BulkCopy.cpp
@@ -28,6 +31,12 @@ add_library(MoEEmulatedDriver SHARED
   Machine/Warp.cpp
   Machine/WarpOrder.cpp
   Machine/WgmmaRegisters.cpp
+  Nccl/Communicator.cpp
+  Nccl/Exchange.cpp
+  Nccl/Groups.cpp
+  Nccl/Lifetime.cpp
+  Nccl/Mesh.cpp
+  Nccl/Serve.cpp
   Ptx/Lexer.cpp
   Ptx/Parser.cpp
   Ptx/Statement.cpp
@@ -49,6 +58,14 @@ set_target_properties(MoEEmulatedDriver PROPERTIES
   OUTPUT_NAME cuda
   SOVERSION 1
   LIBRARY_OUTPUT_DIRECTORY ${CMAKE_LIBRARY_OUTPUT_DIRECTORY}/moe-emulate)
+# NCCL works on the driver's streams and memory, so it is the same library under
+# a second name. Its threads must not lose their code to a dlclose.
+find_package(Threads REQUIRED)
+target_link_libraries(MoEEmulatedDriver PRIVATE Threads::Threads)
+target_link_options(MoEEmulatedDriver PRIVATE LINKER:-z,nodelete)
+add_custom_command(TARGET MoEEmulatedDriver POST_BUILD
+  COMMAND ${CMAKE_COMMAND} -E create_symlink libcuda.so.1
+          $<TARGET_FILE_DIR:MoEEmulatedDriver>/libnccl.so.2)
 
 add_executable(moe-emulate moe-emulate.cpp)
 add_dependencies(moe-emulate MoEEmulatedDriver)

@@ -16,6 +16,7 @@ enum class Status {
   InvalidValue = 1,
   OutOfMemory = 2,
   NotInitialized = 3,
+  NoDevice = 100,
   InvalidDevice = 101,
   InvalidContext = 201,
   NoBinaryForGpu = 209,
@@ -23,6 +24,7 @@ enum class Status {
   InvalidHandle = 400,
   IllegalState = 401,
   NotFound = 500,
+  NotReady = 600,
   IllegalAddress = 700,
   LaunchTimeout = 702,
   IllegalInstruction = 715,
@@ -32,7 +34,12 @@ enum class Status {
   NotSupported = 801,
   CaptureUnsupported = 900,
   CaptureInvalidated = 901,
+  CaptureMerge = 902,
+  CaptureUnmatched = 903,
+  CaptureUnjoined = 904,
+  CaptureIsolation = 905,
   CaptureImplicit = 906,
+  CapturedEvent = 907,
 };
 
 struct Hex {

@@ -12,6 +12,7 @@ namespace moe::emulator {
 
 inline constexpr const char *archVariable = "MOE_EMULATE_ARCH";
 inline constexpr const char *completionVariable = "MOE_EMULATE_COMPLETION";
+inline constexpr const char *gpusVariable = "MOE_EMULATE_GPUS";
 inline constexpr const char *multiprocessorsVariable =
     "MOE_EMULATE_MULTIPROCESSORS";
 inline constexpr const char *seedVariable = "MOE_EMULATE_SEED";
@@ -19,6 +20,10 @@ inline constexpr const char *stepLimitVariable = "MOE_EMULATE_STEP_LIMIT";
 inline constexpr const char *traceVariable = "MOE_EMULATE_TRACE";
 /// Names a file to which every process of the command appends its faults.
 inline constexpr const char *faultsVariable = "MOE_EMULATE_FAULTS";
+
+inline constexpr const char *visibleGpusVariable = "CUDA_VISIBLE_DEVICES";
+
+inline constexpr unsigned maxGpus = 64;
 
 struct Architecture {
   std::string_view name;

@@ -1,5 +1,5 @@
-// Runs a command with the emulated CUDA driver on its library path, and fails
-// if the driver saw a fault.
+// Runs a command with the emulated CUDA driver and NCCL on its library path,
+// and fails if they saw a fault.
 
 #include "Error.h"
 #include "Settings.h"
@@ -21,9 +21,10 @@ namespace fs = std::filesystem;
 
 static constexpr const char *usage =
     R"(usage: moe-emulate [OPTION...] COMMAND...
-Runs COMMAND on an emulated NVIDIA GPU.
+Runs COMMAND on emulated NVIDIA GPUs.
 
   --arch NAME          sm_80 (the default), sm_86, sm_89 or sm_90a
+  --gpus N             how many there are; the default is 1
   --multiprocessors N  replaces the architecture's count
   --completion WHEN    of asynchronous work: early, late or mixed (the default)
   --seed N             chooses the order of blocks, warps and asynchronous work
@@ -40,9 +41,13 @@ template <typename... Parts>
 
 /// Reads the options and leaves `arguments` at the command.
 static Options parseOptions(char **&arguments) {
-  Options options = {{"--arch", "sm_80"},           {"--multiprocessors", ""},
-                     {"--completion", "mixed"},     {"--seed", "0"},
-                     {"--step-limit", "200000000"}, {"--trace", ""}};
+  Options options = {{"--arch", "sm_80"},
+                     {"--multiprocessors", ""},
+                     {"--completion", "mixed"},
+                     {"--seed", "0"},
+                     {"--step-limit", "200000000"},
+                     {"--trace", ""},
+                     {"--gpus", ""}};
   while (*arguments && **arguments == '-') {
     std::string argument = *arguments++;
     if (argument == "--")
@@ -90,6 +95,11 @@ static void exportOptions(Options options) {
   if (std::string &count = options.at("--multiprocessors"); count.empty())
     count = std::to_string(architecture->multiprocessors);
   exportNumber(multiprocessorsVariable, options, "--multiprocessors", 1, 1024);
+  if (std::string &gpus = options.at("--gpus"); gpus.empty()) {
+    gpus = "1";
+    unsetenv(visibleGpusVariable); // It was meant for the machine's own GPUs.
+  }
+  exportNumber(gpusVariable, options, "--gpus", 1, maxGpus);
   exportNumber(seedVariable, options, "--seed");
   exportNumber(stepLimitVariable, options, "--step-limit");
   if (!trace.empty() && !std::ofstream(trace))

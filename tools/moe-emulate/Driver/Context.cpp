@@ -1,6 +1,6 @@
-// Driver calls for errors, the device's properties and its primary context.
+// Driver calls for errors, the devices' properties and their primary contexts.
 
-#include "Driver/Device.h"
+#include "Driver/Driver.h"
 
 #include <cstdio>
 
@@ -13,6 +13,7 @@ static Status describe(Status status, const char **text, bool wantsName) {
       {InvalidValue, {"CUDA_ERROR_INVALID_VALUE", "invalid argument"}},
       {OutOfMemory, {"CUDA_ERROR_OUT_OF_MEMORY", "out of memory"}},
       {NotInitialized, {"CUDA_ERROR_NOT_INITIALIZED", "cuInit has not run"}},
+      {NoDevice, {"CUDA_ERROR_NO_DEVICE", "no device is visible"}},
       {InvalidDevice, {"CUDA_ERROR_INVALID_DEVICE", "no such device"}},
       {InvalidContext, {"CUDA_ERROR_INVALID_CONTEXT", "invalid context"}},
       {NoBinaryForGpu,
@@ -21,6 +22,7 @@ static Status describe(Status status, const char **text, bool wantsName) {
       {InvalidHandle, {"CUDA_ERROR_INVALID_HANDLE", "invalid handle"}},
       {IllegalState, {"CUDA_ERROR_ILLEGAL_STATE", "wrong state for this call"}},
       {NotFound, {"CUDA_ERROR_NOT_FOUND", "no such symbol"}},
+      {NotReady, {"CUDA_ERROR_NOT_READY", "the work has not finished"}},
       {IllegalAddress, {"CUDA_ERROR_ILLEGAL_ADDRESS", "illegal memory access"}},
       {LaunchTimeout, {"CUDA_ERROR_LAUNCH_TIMEOUT", "a kernel hung"}},
       {IllegalInstruction,
@@ -38,6 +40,19 @@ static Status describe(Status status, const char **text, bool wantsName) {
       {CaptureInvalidated,
        {"CUDA_ERROR_STREAM_CAPTURE_INVALIDATED",
         "an earlier error ended the capture"}},
+      {CaptureMerge,
+       {"CUDA_ERROR_STREAM_CAPTURE_MERGE", "two captures would merge"}},
+      {CaptureUnmatched,
+       {"CUDA_ERROR_STREAM_CAPTURE_UNMATCHED",
+        "the capture began on another stream"}},
+      {CaptureUnjoined,
+       {"CUDA_ERROR_STREAM_CAPTURE_UNJOINED",
+        "the capture has a fork that was not joined"}},
+      {CaptureIsolation,
+       {"CUDA_ERROR_STREAM_CAPTURE_ISOLATION",
+        "a capture would wait for work outside it"}},
+      {CapturedEvent,
+       {"CUDA_ERROR_CAPTURED_EVENT", "the event was recorded in a capture"}},
       {CaptureImplicit,
        {"CUDA_ERROR_STREAM_CAPTURE_IMPLICIT",
         "the default stream would wait for a capture"}}};
@@ -59,31 +74,29 @@ MOE_DRIVER_CALL cuGetErrorString(Status status, const char **text) {
 }
 
 MOE_DRIVER_CALL cuInit(unsigned flags) {
-  return serve(Needs::Nothing, [&](Device &device) {
+  return serve(Needs::Nothing, [&](Driver &driver) {
     if (flags)
       fail(Status::InvalidValue, "the flags must be zero");
-    device.isInitialized = true;
+    driver.initialize();
   });
 }
 
 MOE_DRIVER_CALL cuDriverGetVersion(int *version) {
-  return serve(Needs::Nothing, [&](Device &) { required(version) = 13000; });
+  return serve(Needs::Nothing, [&](Driver &) { required(version) = 13000; });
 }
 
 /// Serves a call that takes a device ordinal.
 static Status serveDevice(int ordinal,
                           const std::function<void(Device &)> &body,
                           const char *caller = __builtin_FUNCTION()) {
-  auto checked = [&](Device &device) {
-    if (ordinal != 0)
-      throw Refusal{Status::InvalidDevice};
-    body(device);
-  };
+  auto checked = [&](Driver &driver) { body(driver.getDevice(ordinal)); };
   return serve(Needs::Initialization, checked, caller);
 }
 
 MOE_DRIVER_CALL cuDeviceGetCount(int *count) {
-  return serve(Needs::Initialization, [&](Device &) { required(count) = 1; });
+  return serve(Needs::Initialization, [&](Driver &driver) {
+    required(count) = driver.devices.size();
+  });
 }
 
 MOE_DRIVER_CALL cuDeviceGet(int *handle, int ordinal) {
@@ -147,66 +160,60 @@ MOE_DRIVER_CALL cuDevicePrimaryCtxRetain(Context **context, int ordinal) {
 }
 
 MOE_DRIVER_CALL cuDevicePrimaryCtxRelease_v2(int ordinal) {
-  return serveDevice(ordinal, [&](Device &device) {
-    if (!device.retainCount)
-      fail(Status::InvalidContext, "the context has not been retained");
-    if (--device.retainCount)
-      return;
-    device.context = Context();
-    device.memory.freeAll();
-  });
+  return serveDevice(ordinal, [&](Device &device) { device.release(); });
 }
 
-static void checkContext(const Device &device, const Context *context) {
-  if (context != &device.context)
-    fail(Status::InvalidContext, "invalid context handle");
+static Device *findDevice(Driver &driver, const Context *context) {
+  for (Device &device : driver.devices)
+    if (context == &device.context)
+      return &device;
+  fail(Status::InvalidContext, "invalid context handle");
 }
 
 MOE_DRIVER_CALL cuCtxGetCurrent(Context **context) {
-  return serve(Needs::Initialization, [&](Device &) {
-    required(context) =
-        getContextStack().empty() ? nullptr : getContextStack().back();
+  return serve(Needs::Initialization, [&](Driver &) {
+    required(context) = getContextStack().empty()
+                            ? nullptr
+                            : &getContextStack().back()->context;
   });
 }
 
 MOE_DRIVER_CALL cuCtxSetCurrent(Context *context) {
-  return serve(Needs::Initialization, [&](Device &device) {
-    if (context)
-      checkContext(device, context);
+  return serve(Needs::Initialization, [&](Driver &driver) {
+    Device *device = context ? findDevice(driver, context) : nullptr;
     if (!getContextStack().empty())
       getContextStack().pop_back();
-    if (context)
-      getContextStack().push_back(context);
+    if (device)
+      getContextStack().push_back(device);
   });
 }
 
 MOE_DRIVER_CALL cuCtxPushCurrent_v2(Context *context) {
-  return serve(Needs::Initialization, [&](Device &device) {
-    checkContext(device, context);
-    getContextStack().push_back(context);
+  return serve(Needs::Initialization, [&](Driver &driver) {
+    getContextStack().push_back(findDevice(driver, context));
   });
 }
 
 MOE_DRIVER_CALL cuCtxPopCurrent_v2(Context **context) {
-  return serve(Needs::Initialization, [&](Device &) {
+  return serve(Needs::Initialization, [&](Driver &) {
     if (getContextStack().empty())
       fail(Status::InvalidContext, "the thread has no current context");
     if (context)
-      *context = getContextStack().back();
+      *context = &getContextStack().back()->context;
     getContextStack().pop_back();
   });
 }
 
 MOE_DRIVER_CALL cuCtxGetDevice(int *ordinal) {
-  return serve(Needs::Initialization, [&](Device &) {
+  return serve(Needs::Initialization, [&](Driver &) {
     if (getContextStack().empty())
       throw Refusal{Status::InvalidContext};
-    required(ordinal) = 0;
+    required(ordinal) = getContextStack().back()->ordinal;
   });
 }
 
 MOE_DRIVER_CALL cuCtxSynchronize() {
-  return serve(Needs::Context, [](Device &device) {
+  return serve([](Device &device) {
     device.synchronize();
     device.trace("sync context");
   });

@@ -1,136 +1,231 @@
-// Sets the device up from the environment, and wraps every driver call.
+// Turns a device's streams, events and captures into ordered work.
 
-#include "Driver/Device.h"
-
-#include <cstdio>
-#include <fstream>
-#include <mutex>
+#include "Driver/Driver.h"
 
 namespace moe::emulator {
 
-static const char *getSetting(const char *name) {
-  const char *value = std::getenv(name);
-  if (!value)
-    fail(Status::NotInitialized, "run this program under moe-emulate");
-  return value;
-}
-
-Device::Device()
-    : settings{required(findArchitecture(getSetting(archVariable))),
-               std::stoi(getSetting(multiprocessorsVariable)),
-               findCompletion(getSetting(completionVariable)).value(),
-               std::stoull(getSetting(stepLimitVariable))},
-      memory(uint64_t(settings.architecture.memoryGiB) << 30),
-      random(std::stoull(getSetting(seedVariable))),
-      tracePath(getSetting(traceVariable)),
-      faultsPath(getSetting(faultsVariable)) {}
-
-void Device::appendLine(const std::string &path, const std::string &line) {
-  std::ofstream(path, std::ios::app) << line + "\n";
-}
-
-void Device::report(const std::string &message) const {
-  std::fprintf(stderr, "moe-emulate: %s\n", message.c_str());
-  appendLine(faultsPath, message);
-}
-
-template <typename Visit>
-static void forEachStream(Context &context, Visit visit) {
-  visit(context.legacyStream);
-  visit(context.perThreadStream);
-  for (auto &[handle, stream] : context.streams)
-    visit(stream);
-}
-
-[[noreturn]] static void invalidate(Capture &capture, Status status,
-                                    const char *cause) {
-  capture.isInvalidated = true;
+void Capture::invalidate(Status status, const char *cause) {
+  isInvalidated = true;
   fail(status, cause, " invalidates a stream capture");
 }
 
-Stream &Device::getStream(void *handle) {
+Device::Device(Driver &driver, int ordinal, unsigned gpu)
+    : driver(driver), settings(driver.settings), ordinal(ordinal), gpu(gpu),
+      memory(uint64_t(settings.architecture.memoryGiB) << 30, gpu),
+      random(driver.seed) {}
+
+void Device::traceLine(const std::string &line) const {
+  driver.trace(line, gpu);
+}
+
+std::byte *Device::locate(uint64_t address, uint64_t size) const {
+  if (driver.pinned.holds(address, size))
+    return reinterpret_cast<std::byte *>(address);
+  try {
+    return memory.access(address, size);
+  } catch (const Fault &fault) {
+    throw Fault(Status::InvalidValue, fault.what());
+  }
+}
+
+Stream &Device::findStream(void *handle) {
   constexpr uintptr_t legacy = 1, perThread = 2;
   auto number = reinterpret_cast<uintptr_t>(handle);
-  if (number > legacy)
-    return number == perThread ? context.perThreadStream
+  return number <= legacy      ? context.legacyStream
+         : number == perThread ? context.perThreadStream
                                : context.streams.get(handle);
-  forEachStream(context, [](Stream &stream) {
-    if (stream.capture && stream.isBlocking)
-      invalidate(*stream.capture, Status::CaptureImplicit,
-                 "using the default stream");
-  });
-  return context.legacyStream;
 }
 
-void Device::enqueue(void *handle, Work work) {
-  Stream &stream = getStream(handle);
-  if (!stream.capture)
-    return work(*this, stream);
-  if (stream.capture->isInvalidated)
+static void checkPolled(const Stream &stream) {
+  if (stream.unpolledGroups)
+    fail(Status::IllegalState,
+         "out of order: an NCCL group may not have reached this stream yet; "
+         "after ncclInProgress, poll ncclCommGetAsyncError to success");
+}
+
+Stream &Device::getStream(void *handle) {
+  Stream &stream = findStream(handle);
+  checkPolled(stream);
+  if (&stream == &context.legacyStream)
+    forEachStream([](Stream &other) {
+      if (other.branch.capture && other.isBlocking)
+        other.branch.capture->invalidate(Status::CaptureImplicit,
+                                         "using the default stream");
+    });
+  return stream;
+}
+
+Frontier &Device::getFrontier(Stream &stream) {
+  if (&stream == &context.legacyStream)
+    forEachStream([&](Stream &other) {
+      if (other.isBlocking)
+        stream.frontier.join(other.frontier);
+    });
+  else if (stream.isBlocking)
+    stream.frontier.join(context.legacyStream.frontier);
+  return stream.frontier;
+}
+
+LaneId Device::getLane(Stream &stream, size_t branch) {
+  while (stream.lanes.size() <= branch)
+    stream.lanes.push_back(scheduler.addLane());
+  return stream.lanes[branch];
+}
+
+void Device::submit(LaneId lane, Frontier &point, Work work) {
+  if (context.stickyError != Status::Success)
+    return;
+  for (const std::string &line : work.trace)
+    traceLine(line);
+  scheduler.enqueue(lane, point, std::move(work));
+  if (!communicators)
+    scheduler.want(point);
+  advance();
+}
+
+void Device::enqueue(Stream &stream, Work work) {
+  auto &[capture, lane, frontier] = stream.branch;
+  if (!capture)
+    return submit(getLane(stream, 0), getFrontier(stream), std::move(work));
+  if (capture->isInvalidated)
     throw Refusal{Status::CaptureInvalidated};
-  stream.capture->graph.push_back(std::move(work));
+  ++frontier.counts[lane];
+  capture->graph.push_back({std::move(work), lane, frontier});
 }
 
-void Device::synchronize(Stream &stream) {
-  if (stream.capture)
-    invalidate(*stream.capture, Status::CaptureUnsupported,
-               "waiting for the stream");
-  stream.running.clear();
+void Device::enqueue(Stream &stream, const Graph &graph) {
+  if (stream.branch.capture)
+    stream.branch.capture->invalidate(Status::CaptureUnsupported,
+                                      "launching a graph");
+  trace("graph ", std::ranges::count_if(graph, [](const Operation &node) {
+          return !node.work.name.empty();
+        }));
+  // The empty work at each end keeps kernels from overlapping those outside.
+  enqueue(stream, Work());
+  std::map<LaneId, std::vector<Frontier>> launched;
+  for (const Operation &node : graph) {
+    Frontier point = stream.frontier;
+    for (auto [lane, count] : node.frontier.counts)
+      if (uint64_t before = count - (lane == node.lane))
+        point.join(launched[lane][before - 1]);
+    submit(getLane(stream, node.lane), point, node.work);
+    launched[node.lane].push_back(std::move(point));
+  }
+  for (const auto &[lane, points] : launched)
+    stream.frontier.join(points.back());
+  enqueue(stream, Work());
+}
+
+Mark Device::mark(Stream &stream) {
+  if (stream.branch.capture)
+    return {stream.branch.frontier, stream.branch.capture};
+  return {getFrontier(stream)};
+}
+
+void Device::enqueueWait(Stream &stream, const Mark &mark) {
+  Branch &branch = stream.branch;
+  if (!mark.capture) {
+    if (branch.capture)
+      branch.capture->invalidate(Status::CaptureIsolation,
+                                 "waiting for work outside it");
+    return stream.frontier.join(mark.frontier);
+  }
+  std::shared_ptr<Capture> capture = mark.capture->lock();
+  if (!capture)
+    fail(Status::CapturedEvent, "the event is of a capture that has ended");
+  if (&stream == &context.legacyStream)
+    capture->invalidate(Status::CaptureImplicit, "joining the default stream");
+  if (!branch.capture)
+    branch = {capture, capture->lanes++};
+  if (branch.capture != capture)
+    branch.capture->invalidate(Status::CaptureMerge, "waiting for another");
+  branch.frontier.join(mark.frontier);
+}
+
+void Device::advance() {
+  try {
+    scheduler.advance();
+  } catch (const Fault &fault) {
+    // As on a GPU, the call that enqueued it succeeds and later ones fail.
+    stop(fault);
+  }
+  driver.wakeWaiters();
+}
+
+void Device::stop(const Fault &fault) {
+  driver.report(fault.what());
+  context.stickyError = fault.status;
+  scheduler.cancel();
+}
+
+bool Device::reaches(const Frontier &point) {
+  if (!hasFinished(point)) {
+    scheduler.want(point);
+    advance();
+  }
+  return hasFinished(point);
+}
+
+void Device::observe(const Frontier &point) {
+  try {
+    scheduler.observe(point);
+  } catch (const Fault &fault) {
+    stop(fault);
+  }
+  checkHealth();
+}
+
+void Device::query(Frontier point) {
+  if (!reaches(point) &&
+      !driver.waitBriefly([&] { return hasFinished(point); }))
+    throw Refusal{Status::NotReady};
+  observe(point);
+}
+
+void Device::waitFor(Frontier point) {
+  if (!reaches(point))
+    driver.waitUntil([&] { return hasFinished(point); });
+  observe(point);
+}
+
+Frontier Device::getEnd(Stream &stream) {
+  if (stream.branch.capture)
+    stream.branch.capture->invalidate(Status::CaptureUnsupported,
+                                      "waiting for the stream");
+  return getFrontier(stream);
 }
 
 void Device::synchronize() {
-  forEachStream(context, [&](Stream &stream) { synchronize(stream); });
+  forEachStream([&](Stream &stream) {
+    checkPolled(stream);
+    getEnd(stream);
+  });
+  drain();
 }
 
 void Device::checkNoCapture() {
-  forEachStream(context, [](Stream &stream) {
-    std::optional<Capture> &capture = stream.capture;
+  forEachStream([](Stream &stream) {
+    Capture *capture = stream.branch.capture.get();
     if (capture && capture->mode != Capture::Relaxed &&
         (capture->mode == Capture::Global ||
          capture->thread == std::this_thread::get_id()))
-      invalidate(*capture, Status::CaptureUnsupported, "this synchronous call");
+      capture->invalidate(Status::CaptureUnsupported, "this synchronous call");
   });
 }
 
-std::vector<Context *> &getContextStack() {
-  // Never destroyed: programs call the driver from their static destructors.
-  thread_local auto *stack = new std::vector<Context *>;
-  return *stack;
+void Device::checkHealth() const {
+  if (context.stickyError != Status::Success)
+    throw Refusal{context.stickyError};
 }
 
-static void checkNeeds(const Device &device, Needs needs) {
-  if (needs != Needs::Nothing && !device.isInitialized)
-    throw Refusal{Status::NotInitialized};
-  if (needs != Needs::Context)
+void Device::release() {
+  if (!retainCount)
+    fail(Status::InvalidContext, "the context has not been retained");
+  if (--retainCount)
     return;
-  if (getContextStack().empty() || !device.retainCount)
-    fail(Status::InvalidContext, "the thread has no live current context");
-  if (device.context.stickyError != Status::Success)
-    throw Refusal{device.context.stickyError};
-}
-
-Status serve(Needs needs, const std::function<void(Device &)> &body,
-             const char *caller) {
-  static std::mutex mutex;
-  static Device *device = nullptr;
-  std::lock_guard lock(mutex);
-  try {
-    if (!device)
-      device = new Device;
-    checkNeeds(*device, needs);
-    body(*device);
-    return Status::Success;
-  } catch (const Refusal &refusal) {
-    return refusal.status;
-  } catch (const std::bad_alloc &) {
-    return Status::OutOfMemory;
-  } catch (const Fault &fault) {
-    if (device)
-      device->report(concat(caller, ": ", fault.what()));
-    else
-      std::fprintf(stderr, "moe-emulate: %s\n", fault.what());
-    return fault.status;
-  }
+  scheduler.cancel();
+  context = Context();
+  memory.freeAll();
 }
 
 } // namespace moe::emulator

@@ -1,17 +1,14 @@
-// The state behind the stand-in driver, and the checks that its calls share.
+// One emulated GPU: its context, and the rules of its streams and captures.
 
 #ifndef MOE_EMULATE_DRIVER_DEVICE_H
 #define MOE_EMULATE_DRIVER_DEVICE_H
 
-#include "Machine/Grid.h"
+#include "Driver/Scheduler.h"
 
 #include <chrono>
 #include <functional>
 #include <random>
 #include <thread>
-
-/// Starts the definition of a driver entry point.
-#define MOE_DRIVER_CALL extern "C" __attribute__((visibility("default"))) Status
 
 namespace moe::emulator {
 
@@ -59,29 +56,46 @@ struct LoadedModule {
   std::map<std::string, void *> functions;
 };
 
-class Device;
-struct Stream;
-
-/// Something enqueued on a stream, with its arguments frozen.
-using Work = std::function<void(Device &, Stream &)>;
-using Graph = std::vector<Work>;
-
 struct Capture {
-  Graph graph;
+  /// Fails, and dooms the capture.
+  [[noreturn]] void invalidate(Status status, const char *cause);
+
   std::thread::id thread;
   enum Mode { Global, ThreadLocal, Relaxed } mode;
+  Graph graph;
+  LaneId lanes = 1;
   bool isInvalidated = false;
+};
+
+/// A stream's part in a capture, whose graph has lanes of its own.
+struct Branch {
+  std::shared_ptr<Capture> capture;
+  LaneId lane = 0;
+  Frontier frontier;
 };
 
 struct Stream {
   bool isBlocking = true; // It synchronises with the legacy default stream.
-  std::optional<Capture> capture;
-  RunningKernels running;
+  /// Its own lane, and those for the other branches of graphs launched on it.
+  std::vector<LaneId> lanes;
+  /// What its next work follows.
+  Frontier frontier;
+  Branch branch;
+  /// Non-blocking NCCL groups that the program has yet to poll to success.
+  unsigned unpolledGroups = 0;
+};
+
+/// A place on a stream, for others to wait for.
+struct Mark {
+  Frontier frontier;
+  /// Present if the frontier is that of a capture, which may have ended.
+  std::optional<std::weak_ptr<Capture>> capture;
 };
 
 struct Event {
   bool isTimed;
-  std::optional<std::chrono::steady_clock::time_point> time;
+  std::optional<Mark> mark;
+  std::shared_ptr<std::chrono::steady_clock::time_point> time;
 };
 
 /// What the primary context owns. It all goes with the last release.
@@ -96,63 +110,81 @@ struct Context {
   Status stickyError = Status::Success;
 };
 
-/// Work runs to completion within the call that enqueues it.
+class Driver;
+
+/// Work runs within the call that enqueues it. But beside a communicator, it
+/// runs only once the host or another rank needs it, by when the messages that
+/// may overlap it are known.
 class Device {
 public:
-  Device();
+  Device(Driver &driver, int ordinal, unsigned gpu);
 
-  /// Prints a fault and makes moe-emulate fail.
-  void report(const std::string &message) const;
   template <typename... Parts>
-  void trace(Parts... parts) const {
-    if (!tracePath.empty())
-      appendLine(tracePath, concat(parts...));
+  void trace(const Parts &...parts) const {
+    traceLine(concat(parts...));
   }
+  /// Checks a buffer in device or pinned memory.
+  std::byte *locate(uint64_t address, uint64_t size) const;
 
+  template <typename Visit>
+  void forEachStream(Visit visit) {
+    visit(context.legacyStream);
+    visit(context.perThreadStream);
+    for (auto &[handle, stream] : context.streams)
+      visit(stream);
+  }
+  Stream &findStream(void *handle);
+  /// Also checks that the program may use the stream now.
   Stream &getStream(void *handle);
-  /// Does the work, or adds it to the stream's capture.
-  void enqueue(void *stream, Work work);
-  /// Waits for one stream or for all, which no capture allows.
-  void synchronize(Stream &stream);
+
+  /// Adds work to the stream, or to its capture.
+  void enqueue(Stream &stream, Work work);
+  void enqueue(Stream &stream, const Graph &graph);
+  Mark mark(Stream &stream);
+  void enqueueWait(Stream &stream, const Mark &mark);
+
+  /// Runs what can run. A fault becomes the sticky error.
+  void advance();
+  /// Reports a fault of the device's work, and ends all of it.
+  void stop(const Fault &fault);
+  bool hasFinished(const Frontier &point) const {
+    return scheduler.hasFinished(point);
+  }
+  /// Throws NotReady unless the work before `point` finishes at once.
+  void query(Frontier point);
+  void waitFor(Frontier point);
+  /// All that is on the stream, which no capture allows the host to ask for.
+  Frontier getEnd(Stream &stream);
+  /// Waits for all work that is not captured, as freeing something does.
+  void drain() { waitFor(scheduler.getEnqueued()); }
   void synchronize();
   /// Checks a call that acts at once, and so would be missing from a graph.
   void checkNoCapture();
+  void checkHealth() const;
+  /// Drops a reference to the primary context.
+  void release();
 
-  const Settings settings;
+  Driver &driver;
+  const Settings &settings;
+  /// Its number in this process, and on the emulated host.
+  const int ordinal;
+  const unsigned gpu;
   GlobalMemory memory;
   std::mt19937_64 random;
-  bool isInitialized = false;
-  unsigned retainCount = 0;
+  unsigned retainCount = 0, communicators = 0;
   Context context;
 
 private:
-  static void appendLine(const std::string &path, const std::string &line);
+  void traceLine(const std::string &line) const;
+  Frontier &getFrontier(Stream &stream);
+  LaneId getLane(Stream &stream, size_t branch);
+  void submit(LaneId lane, Frontier &point, Work work);
+  /// Whether the work before `point` has finished, after running what it can.
+  bool reaches(const Frontier &point);
+  void observe(const Frontier &point);
 
-  std::string tracePath, faultsPath;
+  Scheduler scheduler{memory};
 };
-
-/// The calling thread's contexts. The last is current.
-std::vector<Context *> &getContextStack();
-
-/// Thrown for an outcome that a correct program may meet, such as a failed
-/// query. Unlike a Fault, it is only returned.
-struct Refusal {
-  Status status;
-};
-
-enum class Needs { Nothing, Initialization, Context };
-
-/// Runs the body of an entry point under the driver's lock, and turns what it
-/// throws into a status.
-Status serve(Needs needs, const std::function<void(Device &)> &body,
-             const char *caller = __builtin_FUNCTION());
-
-template <typename T>
-T &required(T *pointer) {
-  if (!pointer)
-    fail(Status::InvalidValue, "a required pointer is null");
-  return *pointer;
-}
 
 } // namespace moe::emulator
 

@@ -1,6 +1,6 @@
 // Driver calls that launch kernels.
 
-#include "Driver/Device.h"
+#include "Driver/Driver.h"
 
 #include <cfenv>
 
@@ -112,22 +112,6 @@ static void applyAttributes(Launch &launch, const LaunchConfig &config,
          " blocks, but only ", room, " can be resident");
 }
 
-static void run(Device &device, Stream &stream, Launch launch) {
-  device.trace("launch ", launch.kernel->name, " grid=", launch.grid,
-               " block=", launch.block, " shared=", launch.dynamicSharedBytes,
-               launch.isCooperative ? " cooperative" : "",
-               launch.mayStartEarly ? " dependent" : "");
-  try {
-    DefaultFloatEnvironment environment;
-    Grid(launch, device.settings, device.memory, device.random, stream.running)
-        .run();
-  } catch (const Fault &fault) {
-    // As on a GPU, the launch succeeds and the calls after it fail.
-    device.report(fault.what());
-    device.context.stickyError = fault.status;
-  }
-}
-
 static void enqueue(Device &device, const LaunchConfig &config, void *handle,
                     void **parameters, void **extra) {
   const Function &function = device.context.functions.get(handle);
@@ -135,15 +119,27 @@ static void enqueue(Device &device, const LaunchConfig &config, void *handle,
                 packParameters(*function.kernel, parameters, extra)};
   checkLimits(launch, function);
   applyAttributes(launch, config, device.settings);
-  device.enqueue(config.stream, [=](Device &device, Stream &stream) {
+  const std::string &name = launch.kernel->name;
+  Work work{.name = concat("kernel '", name, "'"), .isKernel = true};
+  work.trace = {concat("launch ", name, " grid=", launch.grid, " block=",
+                       launch.block, " shared=", launch.dynamicSharedBytes,
+                       launch.isCooperative ? " cooperative" : "",
+                       launch.mayStartEarly ? " dependent" : "")};
+  work.run = [&device, handle, launch](Effects &effects,
+                                       RunningKernels &running) mutable {
     device.context.functions.get(handle); // A graph may outlive its module.
-    run(device, stream, launch);
-  });
+    DefaultFloatEnvironment environment;
+    Grid(launch, device.settings, device.memory, device.random, running,
+         effects)
+        .run();
+    return true;
+  };
+  device.enqueue(device.getStream(config.stream), std::move(work));
 }
 
 MOE_DRIVER_CALL cuLaunchKernelEx(const LaunchConfig *config, void *function,
                                  void **parameters, void **extra) {
-  return serve(Needs::Context, [&](Device &device) {
+  return serve([&](Device &device) {
     enqueue(device, required(config), function, parameters, extra);
   });
 }
@@ -154,7 +150,7 @@ MOE_DRIVER_CALL cuLaunchKernel(void *function, unsigned gridX, unsigned gridY,
                                void *stream, void **parameters, void **extra) {
   LaunchConfig config{
       {gridX, gridY, gridZ}, {blockX, blockY, blockZ}, sharedBytes, stream};
-  return serve(Needs::Context, [&](Device &device) {
+  return serve([&](Device &device) {
     enqueue(device, config, function, parameters, extra);
   });
 }

@@ -1,13 +1,13 @@
 // Driver calls that allocate, copy and fill memory.
 
-#include "Driver/Device.h"
+#include "Driver/Driver.h"
 
 #include <cstring>
 
 using namespace moe::emulator;
 
 MOE_DRIVER_CALL cuMemAlloc_v2(DevicePointer *pointer, size_t size) {
-  return serve(Needs::Context, [&](Device &device) {
+  return serve([&](Device &device) {
     if (!size)
       fail(Status::InvalidValue, "cannot allocate zero bytes");
     device.checkNoCapture();
@@ -17,17 +17,39 @@ MOE_DRIVER_CALL cuMemAlloc_v2(DevicePointer *pointer, size_t size) {
 }
 
 MOE_DRIVER_CALL cuMemFree_v2(DevicePointer pointer) {
-  return serve(Needs::Context, [&](Device &device) {
+  return serve([&](Device &device) {
     if (!pointer)
       return;
     device.checkNoCapture();
+    device.drain();
     device.memory.free(pointer);
     device.trace("free");
   });
 }
 
+MOE_DRIVER_CALL cuMemAllocHost_v2(void **pointer, size_t size) {
+  return serve([&](Device &device) {
+    if (!size)
+      fail(Status::InvalidValue, "cannot allocate zero bytes");
+    device.checkNoCapture();
+    required(pointer) = device.driver.pinned.allocate(size);
+    device.trace("alloc ", size, " pinned");
+  });
+}
+
+MOE_DRIVER_CALL cuMemFreeHost(void *pointer) {
+  return serve([&](Device &device) {
+    if (!pointer)
+      return;
+    device.checkNoCapture();
+    device.drain();
+    device.driver.pinned.free(pointer);
+    device.trace("free pinned");
+  });
+}
+
 MOE_DRIVER_CALL cuMemGetInfo_v2(size_t *free, size_t *total) {
-  return serve(Needs::Context, [&](Device &device) {
+  return serve([&](Device &device) {
     required(free) = device.memory.getFreeBytes();
     required(total) = device.memory.getCapacity();
   });
@@ -35,9 +57,15 @@ MOE_DRIVER_CALL cuMemGetInfo_v2(size_t *free, size_t *total) {
 
 MOE_DRIVER_CALL cuPointerGetAttribute(void *value, int attribute,
                                       DevicePointer pointer) {
-  return serve(Needs::Initialization, [&](Device &device) {
+  return serve(Needs::Initialization, [&](Driver &driver) {
+    auto owner = std::ranges::find_if(driver.devices, [&](Device &device) {
+      return device.memory.find(pointer) != nullptr;
+    });
+    if (owner == driver.devices.end())
+      throw Refusal{Status::InvalidValue};
+    Device &device = *owner;
     const GlobalMemory::Allocation *allocation = device.memory.find(pointer);
-    if (!allocation || !allocation->contains(pointer, 1))
+    if (!allocation->contains(pointer, 1))
       throw Refusal{Status::InvalidValue};
     auto answer = [&]<typename T>(T result) {
       required(static_cast<T *>(value)) = result;
@@ -50,8 +78,9 @@ MOE_DRIVER_CALL cuPointerGetAttribute(void *value, int attribute,
     case 3: // DEVICE_POINTER
       return answer(pointer);
     case 8: // IS_MANAGED
-    case 9: // DEVICE_ORDINAL
       return answer(0);
+    case 9: // DEVICE_ORDINAL
+      return answer(device.ordinal);
     case 11: // RANGE_START_ADDR
       return answer(allocation->address);
     case 12: // RANGE_SIZE
@@ -62,48 +91,75 @@ MOE_DRIVER_CALL cuPointerGetAttribute(void *value, int attribute,
   });
 }
 
-static std::byte *locate(Device &device, DevicePointer pointer, size_t size) {
-  try {
-    return device.memory.access(pointer, size);
-  } catch (const Fault &fault) {
-    throw Fault(Status::InvalidValue, fault.what());
+namespace {
+/// One end of a copy.
+struct Buffer {
+  Buffer(Device &device, DevicePointer pointer, size_t size)
+      : device(&device), address(pointer), size(size) {}
+  Buffer(Device &device, const void *host, size_t size)
+      : Buffer(device, uintptr_t(host), size) {
+    if (size && (!host || GlobalMemory::isDeviceAddress(address)))
+      fail(Status::InvalidValue, host, " is not a host pointer");
+    isPageable = !device.driver.pinned.holds(address, size);
   }
-}
 
-template <typename T>
-static T *locate(Device &device, T *host, size_t) {
-  if (!host || device.memory.find(reinterpret_cast<uintptr_t>(host)))
-    fail(Status::InvalidValue, host, " is not a host pointer");
-  return host;
-}
+  /// A graph may outlive its memory, so this checks anew on each use.
+  std::byte *locate() const {
+    return isPageable || !size ? reinterpret_cast<std::byte *>(address)
+                               : device->locate(address, size);
+  }
+  void addTo(RangeSet &ranges) const {
+    locate();
+    if (!isPageable)
+      ranges.add(address, size);
+  }
+
+  Device *device;
+  uint64_t address, size;
+  bool isPageable = false;
+};
+} // namespace
 
 /// A call with no stream is synchronous.
 using OptionalStream = std::optional<void *>;
 
-/// Enqueues a copy or a fill, which never overlaps the kernels around it.
-static Status transfer(OptionalStream stream, const char *caller,
-                       const std::function<void(Device &)> &work) {
-  auto body = [&](Device &device) {
-    if (!stream)
-      device.checkNoCapture();
-    device.enqueue(stream.value_or(nullptr), [=](Device &device, Stream &on) {
-      on.running.clear();
-      work(device);
-    });
-  };
-  return serve(Needs::Context, body, caller);
+/// Enqueues a copy or a fill, whose line of the trace starts with its name.
+static void transfer(Device &device, OptionalStream handle, Work work,
+                     bool mustWait) {
+  if (!handle)
+    device.checkNoCapture();
+  work.trace = {handle ? work.name + " async" : work.name};
+  Stream &stream = device.getStream(handle.value_or(nullptr));
+  device.enqueue(stream, std::move(work));
+  if (!handle || (mustWait && !stream.branch.capture))
+    device.waitFor(device.getEnd(stream));
 }
 
 template <typename To, typename From>
-static Status copy(To to, From from, size_t size, OptionalStream stream,
+static Status copy(To toPointer, From fromPointer, size_t size,
+                   OptionalStream stream,
                    const char *caller = __builtin_FUNCTION()) {
-  return transfer(stream, caller, [=](Device &device) {
-    if (size)
-      std::memmove(locate(device, to, size), locate(device, from, size), size);
-    device.trace("copy ", std::is_pointer_v<From> ? "Hto" : "Dto",
-                 std::is_pointer_v<To> ? "H " : "D ", size,
-                 stream ? " async" : "");
-  });
+  auto body = [&](Device &device) {
+    Buffer to(device, toPointer, size), from(device, fromPointer, size);
+    Work work{concat("copy ", std::is_pointer_v<From> ? "Hto" : "Dto",
+                     std::is_pointer_v<To> ? "H " : "D ", size)};
+    to.addTo(work.effects.writes);
+    from.addTo(work.effects.reads);
+    // The driver stages pageable memory: it reads it within the call, and
+    // returns only once it has written it.
+    std::vector<std::byte> staged;
+    if (from.isPageable && stream && !device.getStream(*stream).branch.capture)
+      staged.assign(from.locate(), from.locate() + size);
+    work.run = [to, from, size, staged = std::move(staged)](Effects &,
+                                                            RunningKernels &) {
+      if (size)
+        std::memmove(to.locate(),
+                     staged.empty() ? from.locate() : staged.data(), size);
+      return true;
+    };
+    transfer(device, stream, std::move(work), /*mustWait=*/to.isPageable);
+  };
+  return serve(body, caller);
 }
 
 MOE_DRIVER_CALL cuMemcpyHtoD_v2(DevicePointer to, const void *from,
@@ -139,15 +195,19 @@ template <typename T>
 static Status fill(DevicePointer to, T value, size_t count,
                    OptionalStream stream,
                    const char *caller = __builtin_FUNCTION()) {
-  return transfer(stream, caller, [=](Device &device) {
+  auto body = [&](Device &device) {
     if (to % sizeof(T) || count > SIZE_MAX / sizeof(T))
       fail(Status::InvalidValue, "cannot fill ", count, " words at ", Hex{to});
-    size_t size = count * sizeof(T);
-    if (size)
-      std::fill_n(reinterpret_cast<T *>(locate(device, to, size)), count,
-                  value);
-    device.trace("memset ", size, stream ? " async" : "");
-  });
+    Buffer buffer(device, to, count * sizeof(T));
+    Work work{concat("memset ", buffer.size)};
+    buffer.addTo(work.effects.writes);
+    work.run = [=](Effects &, RunningKernels &) {
+      std::fill_n(reinterpret_cast<T *>(buffer.locate()), count, value);
+      return true;
+    };
+    transfer(device, stream, std::move(work), /*mustWait=*/false);
+  };
+  return serve(body, caller);
 }
 
 MOE_DRIVER_CALL cuMemsetD8_v2(DevicePointer to, uint8_t value, size_t count) {

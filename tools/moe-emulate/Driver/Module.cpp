@@ -1,6 +1,6 @@
 // Driver calls that load modules and describe their kernels.
 
-#include "Driver/Device.h"
+#include "Driver/Driver.h"
 
 #include <cstdio>
 #include <cstring>
@@ -34,8 +34,7 @@ static void *load(Device &device, const char *image) {
 }
 
 MOE_DRIVER_CALL cuModuleLoadData(void **module, const char *image) {
-  return serve(Needs::Context,
-               [&](Device &device) { required(module) = load(device, image); });
+  return serve([&](Device &device) { required(module) = load(device, image); });
 }
 
 MOE_DRIVER_CALL cuModuleLoadDataEx(void **module, const char *image,
@@ -46,7 +45,7 @@ MOE_DRIVER_CALL cuModuleLoadDataEx(void **module, const char *image,
     const int *found = std::find(options, options + count, option);
     return found == options + count ? nullptr : values[found - options];
   };
-  return serve(Needs::Context, [&](Device &device) {
+  return serve([&](Device &device) {
     try {
       required(module) = load(device, image);
     } catch (const Fault &fault) {
@@ -59,7 +58,10 @@ MOE_DRIVER_CALL cuModuleLoadDataEx(void **module, const char *image,
 }
 
 MOE_DRIVER_CALL cuModuleUnload(void *module) {
-  return serve(Needs::Context, [&](Device &device) { unload(device, module); });
+  return serve([&](Device &device) {
+    device.drain();
+    unload(device, module);
+  });
 }
 
 /// What a block may use without opting in to more.
@@ -67,7 +69,7 @@ static constexpr int defaultSharedBytes = 48 << 10;
 
 MOE_DRIVER_CALL cuModuleGetFunction(void **function, void *module,
                                     const char *name) {
-  return serve(Needs::Context, [&](Device &device) {
+  return serve([&](Device &device) {
     LoadedModule &loaded = device.context.modules.get(module);
     auto found = loaded.module.kernels.find(&required(name));
     if (found == loaded.module.kernels.end())
@@ -93,7 +95,7 @@ enum FunctionAttribute {
 } // namespace
 
 MOE_DRIVER_CALL cuFuncGetAttribute(int *value, int attribute, void *handle) {
-  return serve(Needs::Context, [&](Device &device) {
+  return serve([&](Device &device) {
     const Function &function = device.context.functions.get(handle);
     const std::map<int, int> values = {
         {MaxThreadsPerBlock, function.kernel->getMaxThreads()},
@@ -107,7 +109,7 @@ MOE_DRIVER_CALL cuFuncGetAttribute(int *value, int attribute, void *handle) {
 }
 
 MOE_DRIVER_CALL cuFuncSetAttribute(void *handle, int attribute, int value) {
-  return serve(Needs::Context, [&](Device &device) {
+  return serve([&](Device &device) {
     Function &function = device.context.functions.get(handle);
     if (attribute == PreferredSharedMemoryCarveout)
       return;

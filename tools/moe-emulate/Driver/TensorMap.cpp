@@ -2,7 +2,7 @@
 
 #include "Machine/TensorMap.h"
 
-#include "Driver/Device.h"
+#include "Driver/Driver.h"
 
 #include <cstring>
 
@@ -29,7 +29,7 @@ cuTensorMapEncodeTiled(void *result, unsigned type, uint32_t rank,
   // By CUtensorMapDataType. The packed types after these need a later GPU.
   constexpr unsigned elementBytes[] = {1, 2, 4, 4, 8, 8, 2, 4, 8, 2, 4, 4, 4};
   constexpr unsigned firstFloat = 6, firstConverted = 10;
-  return serve(Needs::Context, [&](Device &device) {
+  return serve([&](Device &device) {
     if (device.settings.architecture.capability < 90)
       fail(Status::NotSupported, "tensor maps need sm_90");
     check("the map's address", uintptr_t(result), 1, UINT64_MAX,

@@ -11,10 +11,7 @@ static std::string describeByte(const Warp &warp, uint64_t line,
   uint64_t address = line * lineBytes;
   for (; !(bytes & 1); bytes >>= 1)
     ++address;
-  const GlobalMemory::Allocation *allocation =
-      warp.block.grid.memory.find(address);
-  return concat("offset ", address - allocation->address,
-                " of a global allocation of ", allocation->size, " bytes");
+  return warp.block.grid.memory.describe(address);
 }
 
 static bool conflicts(const Access &earlier, const Access &later) {

@@ -46,7 +46,7 @@ static std::byte *mapLazily(size_t size) {
 }
 
 uint64_t GlobalMemory::allocate(uint64_t size) {
-  if (size > getFreeBytes())
+  if (size > getFreeBytes() || allocations.size() >> (spaceBits - slotBits))
     throw std::bad_alloc();
   std::byte *data = size >= lazyChunk ? mapLazily(size) : new std::byte[size];
   if (size < lazyChunk)
@@ -81,11 +81,21 @@ void GlobalMemory::freeAll() {
       free(allocation.address);
 }
 
+std::string GlobalMemory::describe(uint64_t address) const {
+  const Allocation *allocation = find(address);
+  if (!allocation)
+    return concat("pinned memory at ", Hex{address});
+  return concat("offset ", address - allocation->address,
+                " of a global allocation of ", allocation->size, " bytes");
+}
+
 void GlobalMemory::reportBadAccess(uint64_t address, uint64_t size) const {
   const Allocation *allocation = find(address);
   if (!allocation)
     fail(Status::IllegalAddress, "out-of-bounds access of ", size, " bytes at ",
-         Hex{address}, ", which is not device memory");
+         Hex{address},
+         isDeviceAddress(address) ? ", which is not memory of this device"
+                                  : ", which is not device memory");
   fail(Status::IllegalAddress,
        allocation->data ? "out-of-bounds access" : "use after free", " of ",
        size, " bytes at offset ", int64_t(address - allocation->address),

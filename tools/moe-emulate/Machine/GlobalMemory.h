@@ -27,7 +27,16 @@ public:
     }
   };
 
-  explicit GlobalMemory(uint64_t capacity) : capacity(capacity) {}
+  /// The addresses of different GPUs are distinct.
+  GlobalMemory(uint64_t capacity, unsigned gpu)
+      : firstSlot(uint64_t(gpu + firstSpace) << (spaceBits - slotBits)),
+        capacity(capacity) {}
+
+  static bool isDeviceAddress(uint64_t address) {
+    return address >> spaceBits >= firstSpace;
+  }
+  /// Says where a valid address is, in device or pinned memory.
+  std::string describe(uint64_t address) const;
 
   /// Returns the address of poisoned memory, or throws std::bad_alloc.
   uint64_t allocate(uint64_t size);
@@ -50,13 +59,12 @@ public:
   }
 
 private:
-  static constexpr unsigned slotBits = 38;
-  static constexpr uint64_t firstSlot = uint64_t(1) << (60 - slotBits);
+  static constexpr unsigned slotBits = 38, spaceBits = 57, firstSpace = 8;
 
   [[noreturn]] void reportBadAccess(uint64_t address, uint64_t size) const;
 
   std::vector<Allocation> allocations;
-  uint64_t capacity, used = 0;
+  uint64_t firstSlot, capacity, used = 0;
 };
 
 } // namespace moe::emulator

@@ -23,9 +23,9 @@ uint64_t Launch::countResidentBlocks(const Settings &settings) const {
 }
 
 Grid::Grid(Launch &launch, const Settings &settings, GlobalMemory &memory,
-           std::mt19937_64 &random, RunningKernels &running)
+           std::mt19937_64 &random, RunningKernels &running, Effects &effects)
     : launch(launch), settings(settings), memory(memory), random(random),
-      running(running) {
+      running(running), effects(effects) {
   if (launch.isCooperative || launch.kernel->hasStrongGlobalAccess)
     history.emplace();
   if (settings.architecture.capability >= 90)

@@ -4,6 +4,7 @@
 #ifndef MOE_EMULATE_MACHINE_GRID_H
 #define MOE_EMULATE_MACHINE_GRID_H
 
+#include "Machine/Effects.h"
 #include "Machine/GlobalHistory.h"
 #include "Machine/GlobalMemory.h"
 #include "Settings.h"
@@ -34,10 +35,10 @@ using RunningKernels = std::vector<std::shared_ptr<const Footprint>>;
 class Grid {
 public:
   Grid(Launch &launch, const Settings &settings, GlobalMemory &memory,
-       std::mt19937_64 &random, RunningKernels &running);
+       std::mt19937_64 &random, RunningKernels &running, Effects &effects);
 
-  /// Runs every block, and updates the running kernels. A Fault names the
-  /// kernel, block, thread and line.
+  /// Runs every block, and updates the running kernels and the effects. A Fault
+  /// names the kernel, block, thread and line.
   void run();
 
   /// The block that starts as number `serial`.
@@ -47,6 +48,8 @@ public:
   std::byte *access(const Warp &warp, const Access &access, uint64_t address,
                     uint64_t size) {
     std::byte *data = memory.access(address, size);
+    if (!access.isRead())
+      (access.isStrong() ? effects.atomics : effects.writes).add(address, size);
     if (history || footprint)
       watch(warp, access, address, size);
     return data;
@@ -72,6 +75,7 @@ private:
                                    uint64_t unstarted) const;
 
   RunningKernels &running;
+  Effects &effects;
   std::shared_ptr<Footprint> footprint;
   uint64_t firstBlock, blockStride;
 };
