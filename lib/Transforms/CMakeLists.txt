@@ -21,8 +21,16 @@ moe_add_library(MoETransforms
   Pipeline.cpp
   PlanMemory.cpp
   Products.cpp
+  Ranks/AxisRules.cpp
+  Ranks/DenseMLPs.cpp
+  Ranks/Dimension.cpp
+  Ranks/Exchanges.cpp
+  Ranks/PartialSums.cpp
   Ranks/Partition.cpp
   Ranks/Schedule.cpp
+  Ranks/Sections.cpp
+  Ranks/Shards.cpp
+  Ranks/Widths.cpp
   RecordSizes.cpp
   Reductions.cpp
   RowOps.cpp

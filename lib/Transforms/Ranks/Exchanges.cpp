@@ -1,0 +1,281 @@
+// Sends each token once to every rank that holds one of its experts, routes it
+// again there, and brings back one row.
+
+#include "Partition.h"
+
+#include "../Generics.h"
+#include "moe/Transforms/Extent.h"
+
+using namespace mlir;
+using namespace moe;
+
+namespace {
+class Mover {
+public:
+  Mover(const Section &section, Destinations to)
+      : section(section), to(to), route(section.route), ids(route.getIds()),
+        function(route->getParentOfType<func::FuncOp>()),
+        b(route.getLoc(), route), k(route.getIds().getType().getDimSize(1)),
+        ranks(to.owners * to.slices),
+        localExperts(int64_t(route.getExperts()) / to.owners),
+        choices(std::min(k, to.owners) * to.slices) {}
+
+  LogicalResult checkSizes();
+  void move();
+
+private:
+  Value getOwner(Value id) {
+    return b.select(b.isPresent(id), b.divide(id, b.i32(localExperts)), id);
+  }
+  Value remainder(Value value, int64_t divisor) {
+    return arith::RemSIOp::create(b, value, b.i32(divisor));
+  }
+  Value mapPerToken(int64_t columns, GenericBuilder::Inputs inputs,
+                    GenericBuilder::Body body) {
+    return b.map({b.size(ids, 0), b.getIndexAttr(columns)}, b.getI32Type(),
+                 inputs, body);
+  }
+
+  Value buildKeys();
+  void planRagged(Value keys);
+  void planFixed(Value keys);
+  Value buildLocalIds(Value keys);
+  Value exchange(Value rows, bool back);
+  Value send(Value tensor, Type element);
+  void resizeRows();
+  void limitTokens();
+
+  const Section &section;
+  Destinations to;
+  RouteOp route;
+  Value ids;
+  func::FuncOp function;
+  GenericBuilder b;
+  int64_t k, ranks, localExperts, choices;
+
+  /// The sort by destination. A fixed-size exchange has none.
+  RouteOp outward;
+  /// For each sent row: its source in `outward`, or else its token [R S, 1].
+  Value origins;
+  /// [T, choices]: each token's sent rows.
+  Value slots;
+  Operation *lastSend = nullptr;
+  DenseMap<std::pair<Value, Type>, Value> received;
+};
+} // namespace
+
+LogicalResult Mover::checkSizes() {
+  Location loc = route.getLoc();
+  if (ranks * localExperts > MoEDialect::maxExperts)
+    return emitError(loc) << to.slices << " slices of " << route.getExperts()
+                          << " experts are over the limit of "
+                          << MoEDialect::maxExperts;
+  if (to.fixedTokens > INT32_MAX / ranks / k)
+    return emitError(loc) << to.fixedTokens << " fixed tokens from each of "
+                          << ranks << " ranks make 2^31 routes or more";
+  Extent tokens = *getRows(ids);
+  if (tokens.isStatic() && to.fixedTokens && tokens.times > to.fixedTokens)
+    return emitError(loc) << "cannot send " << tokens.times
+                          << " tokens in an exchange of " << to.fixedTokens;
+  if (tokens.isStatic() && tokens.times > INT32_MAX / choices)
+    return emitError(loc) << tokens.times << " tokens for " << choices
+                          << " ranks each make 2^31 routes or more";
+  return success();
+}
+
+/// [T, choices]: for each rank that a token goes to, its least expert there,
+/// counting the experts of all the ranks before it too. The others are -1.
+Value Mover::buildKeys() {
+  // With fewer choices than owners, column c is for the owner of choice c,
+  // provided that this is the token's least expert there.
+  bool isByChoice = k < to.owners;
+  SmallVector<GenericInput> inputs{{ids, {0, 2}}};
+  if (isByChoice)
+    inputs.push_back({ids, {0, 1}});
+  Value least = b.reduce(
+      {b.size(ids, 0), b.getIndexAttr(choices / to.slices)},
+      arith::AtomicRMWKind::mins, b.getI32IntegerAttr(INT32_MAX), inputs,
+      [&](ValueRange in) {
+        Value owner = isByChoice ? getOwner(in[1]) : b.toI32(b.position(1));
+        Value present = b.isPresent(in[0]);
+        Value isThere = b.both(present, b.equal(getOwner(in[0]), owner));
+        Value first = b.multiply(in[0], b.i32(k));
+        Value order = b.add(first, b.toI32(b.position(2)));
+        return b.select(isThere, order, b.i32(INT32_MAX));
+      });
+  return mapPerToken(choices, {}, [&](ValueRange) {
+    Value place = b.toI32(b.position(1));
+    Value column = b.divide(place, b.i32(to.slices));
+    Value order = b.at(least, {b.position(0), column});
+    Value goes = b.less(order, b.i32(INT32_MAX));
+    if (isByChoice)
+      goes = b.both(goes, b.equal(remainder(order, k), column));
+    Value id = b.divide(order, b.i32(k));
+    Value firstRank = b.multiply(getOwner(id), b.i32(to.slices));
+    Value rank = b.add(firstRank, remainder(place, to.slices));
+    Value firstKey = b.multiply(rank, b.i32(localExperts));
+    Value key = b.add(firstKey, remainder(id, localExperts));
+    return b.select(goes, key, b.i32(-1));
+  });
+}
+
+void Mover::planRagged(Value keys) {
+  outward = RouteOp::create(b, keys, ranks * localExperts);
+  origins = outward.getSources();
+  slots = outward.getSlots();
+}
+
+/// Row d·S + t is token t, whether or not it goes to rank d.
+void Mover::planFixed(Value keys) {
+  int64_t rows = ranks * to.fixedTokens;
+  origins = b.map({b.getIndexAttr(rows), b.getIndexAttr(1)}, b.getI32Type(), {},
+                  [&](ValueRange) {
+                    Value t = remainder(b.toI32(b.position(0)), to.fixedTokens);
+                    Value tokens = b.createOrFold<tensor::DimOp>(ids, 0);
+                    return b.select(b.less(b.toIndex(t), tokens), t, b.i32(-1));
+                  });
+  slots = mapPerToken(choices, {keys}, [&](ValueRange in) {
+    Value t = b.toI32(b.position(0)), size = b.i32(to.fixedTokens);
+    Value row = b.add(b.multiply(getOwner(in[0]), size), t);
+    Value slot = b.select(b.isPresent(in[0]), row, b.i32(-1));
+    // The combine reports this slot, should a caller ignore `moe.max_rows`.
+    return b.select(b.less(t, size), slot, b.i32(rows));
+  });
+  limitTokens();
+}
+
+/// For each sent row, 1 more than the numbers of the token's experts on that
+/// rank. 0 is empty, as the dead rows of an exchange of integers are.
+Value Mover::buildLocalIds(Value keys) {
+  Value byRow = origins;
+  if (!outward)
+    byRow = tensor::CollapseShapeOp::create(
+        b, origins, ArrayRef<ReassociationIndices>{{0, 1}});
+  return b.map({b.size(byRow, 0), b.getIndexAttr(k)}, b.getI32Type(), {byRow},
+               [&](ValueRange in) {
+                 Value row = b.toI32(b.position(0)), choice = b.position(1);
+                 auto lookUp = [&] {
+                   Value token = in[0], rank;
+                   if (outward) {
+                     token = b.divide(in[0], b.i32(choices));
+                     Value key = b.at(keys, {token, remainder(in[0], choices)});
+                     rank = b.divide(key, b.i32(localExperts));
+                   } else {
+                     rank = b.divide(row, b.i32(to.fixedTokens));
+                   }
+                   Value id = b.at(ids, {token, choice});
+                   Value owner = b.divide(rank, b.i32(to.slices));
+                   Value isThere = b.equal(getOwner(id), owner);
+                   Value local = remainder(id, localExperts);
+                   local = b.add(local, b.i32(1));
+                   return b.select(isThere, local, b.i32(0));
+                 };
+                 Value isLive = b.isPresent(in[0]);
+                 return b.when(isLive, lookUp, b.i32(0));
+               });
+}
+
+Value Mover::exchange(Value rows, bool back) {
+  Value counts = outward ? outward.getCounts() : Value(), size;
+  if (outward && back)
+    size = b.createOrFold<tensor::DimOp>(origins, 0);
+  auto op = AllToAllOp::create(b, rows, counts, size, ranks, to.stride, back,
+                               /*tokens=*/true, outward ? choices : 1);
+  if (!back)
+    lastSend = op;
+  return op.getResultRows();
+}
+
+/// Sends the tokens' rows of `tensor`, if there is one, as soon as it exists.
+Value Mover::send(Value tensor, Type element) {
+  if (!tensor)
+    return nullptr;
+  Value &result = received[{tensor, element}];
+  if (result)
+    return result;
+  Operation *producer = tensor.getDefiningOp();
+  b.setInsertionPointAfter(
+      producer && lastSend->isBeforeInBlock(producer) ? producer : lastSend);
+  if (getElementTypeOrSelf(tensor) != element)
+    tensor = b.convertAll(tensor, element);
+  Value rows =
+      outward ? Value(GatherOp::create(b, tensor, origins, nullptr, choices))
+              : Value(CombineOp::create(b, tensor, origins, nullptr));
+  return result = exchange(rows, /*back=*/false);
+}
+
+/// Gives the section's tensors rows for the routes of received tokens.
+void Mover::resizeRows() {
+  int64_t routes = std::max<int64_t>(getRows(route.getSources())->times, 1);
+  auto factors = llvm::map_to_vector(section.rows.getAxes(), [&](Axis axis) {
+    return std::max<int64_t>(getRows(axis.tensor)->times / routes, 1);
+  });
+  // Some of them are made before the route.
+  b.setInsertionPointToStart(&function.front());
+  for (auto [axis, factor] : llvm::zip_equal(section.rows.getAxes(), factors)) {
+    OpFoldResult size = b.getIndexAttr(ranks * to.fixedTokens * k * factor);
+    if (outward) {
+      Value bound = ReceiveBoundOp::create(b);
+      size = b.multiply(bound, b.index(k * factor));
+    }
+    resize(axis, size);
+  }
+}
+
+void Mover::limitTokens() {
+  Extent tokens = *getRows(ids);
+  for (BlockArgument argument : function.getArguments()) {
+    std::optional<Extent> rows = getRows(argument);
+    if (tokens.isStatic() || tokens.times == 0 || !rows ||
+        rows->argument != tokens.argument)
+      continue;
+    int64_t most = to.fixedTokens / tokens.times * rows->times;
+    unsigned number = argument.getArgNumber();
+    if (auto stated = function.getArgAttrOfType<IntegerAttr>(
+            number, MoEDialect::maxRowsAttrName))
+      most = std::min(most, stated.getInt());
+    function.setArgAttr(number, MoEDialect::maxRowsAttrName,
+                        b.getI64IntegerAttr(most));
+  }
+}
+
+void Mover::move() {
+  Value keys = buildKeys();
+  to.fixedTokens ? planFixed(keys) : planRagged(keys);
+  Value raised = exchange(buildLocalIds(keys), /*back=*/false);
+  Value localIds =
+      b.map(b.sizes(raised), b.getI32Type(), {raised},
+            [&](ValueRange in) { return b.subtract(in[0], b.i32(1)); });
+  auto inward = RouteOp::create(b, localIds, localExperts, /*by_choice=*/false,
+                                to.sparsity);
+  resizeRows();
+
+  for (Operation *op : section.ops) {
+    b.setLoc(op->getLoc());
+    if (auto product = dyn_cast<ExpertMatmulOp>(op)) {
+      product.getCountsMutable().assign(inward.getCounts());
+    } else if (auto gather = dyn_cast<GatherOp>(op)) {
+      Value x = send(gather.getX(), gather.getType().getElementType());
+      gather.getXMutable().assign(x);
+      gather.getSourcesMutable().assign(inward.getSources());
+      if (Value weights = send(gather.getWeights(), b.getF32Type()))
+        gather.getWeightsMutable().assign(weights);
+    } else if (auto combine = dyn_cast<CombineOp>(op)) {
+      Value weights = send(combine.getWeights(), b.getF32Type());
+      b.setInsertionPoint(combine);
+      Value sums =
+          CombineOp::create(b, combine.getRows(), inward.getSlots(), weights);
+      combine.getRowsMutable().assign(exchange(sums, /*back=*/true));
+      combine.getSlotsMutable().assign(slots);
+      combine.getWeightsMutable().clear();
+    }
+  }
+}
+
+LogicalResult moe::moveSection(const Section &section, Destinations to) {
+  Mover mover(section, to);
+  if (failed(mover.checkSizes()))
+    return failure();
+  mover.move();
+  return success();
+}
