@@ -1,6 +1,7 @@
 // The tuner's verdicts, on plans that are made by editing a layer or its PTX.
 
 #include "moe-run/Tuner.h"
+#include "moe-run/Binder.h"
 
 #include <gmock/gmock.h>
 

@@ -1,6 +1,7 @@
 // Finds the GPU's target, and reads a tuning file.
 
 #include "CompileOptions.h"
+#include "Diagnostics.h"
 
 #include "moe-c/Runtime.h"
 #include "moe/Codegen/Target.h"
@@ -10,11 +11,11 @@
 using namespace llvm;
 using namespace moe;
 
-std::string moe::resolveTarget(StringRef target) {
+std::string moe::resolveTarget(StringRef target, int gpu) {
   if (target != "cuda")
     return target.str();
   int capability = 0;
-  moeStatusDestroy(moeGetComputeCapability(/*gpu=*/0, &capability));
+  moeStatusDestroy(moeGetComputeCapability(gpu, &capability));
   if (capability == 90)
     return "cuda:sm_90a";
   for (; capability > 0; --capability) {
@@ -26,8 +27,8 @@ std::string moe::resolveTarget(StringRef target) {
 }
 
 Expected<CompileOptions> CompileOptions::get(StringRef target,
-                                             StringRef tuningPath) {
-  CompileOptions options{resolveTarget(target)};
+                                             StringRef tuningPath, int gpu) {
+  CompileOptions options{resolveTarget(target, gpu)};
   if (tuningPath.empty())
     return options;
   if (Error error = Tuning::read(tuningPath).moveInto(options.tuning))
@@ -35,8 +36,9 @@ Expected<CompileOptions> CompileOptions::get(StringRef target,
   if (any_of(options.tuning.choices, [](const PlanChoice &choice) {
         return isEmulator(choice.device);
       }))
-    WithColor::warning() << "'" << tuningPath
-                         << "' has choices from an emulator, which say nothing "
-                            "about a GPU\n";
+    WithColor::warning(getDiagnostics())
+        << "'" << tuningPath
+        << "' has choices from an emulator, which say nothing "
+           "about a GPU\n";
   return options;
 }

@@ -7,14 +7,14 @@
 
 namespace moe {
 
-/// Turns `cuda` into the latest target that the first GPU runs, if there is
-/// one.
-std::string resolveTarget(llvm::StringRef target);
+/// Turns `cuda` into the latest target that GPU number `gpu` runs, if it
+/// exists.
+std::string resolveTarget(llvm::StringRef target, int gpu = 0);
 
 struct CompileOptions {
   /// Resolves the target. `tuningPath` may be empty.
-  static llvm::Expected<CompileOptions> get(llvm::StringRef target,
-                                            llvm::StringRef tuningPath);
+  static llvm::Expected<CompileOptions>
+  get(llvm::StringRef target, llvm::StringRef tuningPath, int gpu = 0);
 
   std::string target;
   Tuning tuning;

@@ -1,8 +1,10 @@
 // Reads and compiles IR for moe-compile and moe-run.
 
 #include "IRFile.h"
+#include "Diagnostics.h"
 
 #include "moe/Checkpoint/Files.h"
+#include "moe/Dialect/MoEOps.h"
 
 #include "mlir/Bytecode/BytecodeReader.h"
 #include "mlir/Parser/Parser.h"
@@ -55,10 +57,12 @@ int moe::reportAndGetStatus(StringRef tool, Error error) {
   return 1;
 }
 
-IRFile::IRFile() : diagnostics(sources, &context) {
+IRFile::IRFile() : diagnostics(sources, &context, getDiagnostics()) {
   mlir::DialectRegistry registry;
   registerDialects(registry);
   context.appendDialectRegistry(registry);
+  // Its attributes describe IR that has none of its ops too.
+  context.loadDialect<MoEDialect>();
   context.printOpOnDiagnostic(false);
 }
 

@@ -1,4 +1,4 @@
-// The IR that a tool is given. Its diagnostics go to standard error.
+// The IR that a tool is given.
 
 #ifndef MOE_TOOLS_COMPILE_IRFILE_H
 #define MOE_TOOLS_COMPILE_IRFILE_H

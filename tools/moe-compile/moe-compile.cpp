@@ -1,7 +1,7 @@
 // Compiles a layer ahead of time.
 
-#include "GradientOptions.h"
 #include "IRFile.h"
+#include "ProgramOptions.h"
 
 #include "moe/Checkpoint/Files.h"
 
@@ -40,7 +40,7 @@ struct Options {
   cl::opt<std::string> function{
       "function", cl::value_desc("name"), cl::cat(category),
       cl::desc("The function that --grad takes, if there are several")};
-  GradientOptions gradients{category};
+  ProgramOptions program{category};
 };
 } // namespace
 
@@ -49,7 +49,7 @@ Error Options::validate() const {
   for (const auto *option : {&tuning, &function})
     if (option->getNumOccurrences() && option->empty())
       return makeError("--{0} is empty", option->ArgStr);
-  if (!function.empty() && !gradients.isRequested())
+  if (!function.empty() && !program.differentiates())
     return makeError("--function needs --grad");
   if (output == "-" && kind == Output::SharedObject && outs().is_displayed())
     return makeError("a module is binary; name a file for it with -o");
@@ -57,7 +57,7 @@ Error Options::validate() const {
     if (sys::fs::is_regular_file(*path) && sys::fs::equivalent(*path, output))
       return makeError("the output '{0}' would replace an input",
                        output.getValue());
-  return gradients.validate();
+  return program.validate();
 }
 
 static Error compileFile(const Options &options) {
@@ -73,7 +73,7 @@ static Error compileFile(const Options &options) {
   if (!file)
     return file.takeError();
   mlir::ModuleOp module = (*file)->getModule();
-  if (Error error = options.gradients.apply(module, options.function))
+  if (Error error = options.program.apply(module, options.function))
     return error;
   auto code = compileOrExplain(module, *compileOptions, options.kind);
   if (!code)

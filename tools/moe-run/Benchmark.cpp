@@ -23,6 +23,31 @@ static void printParts(const Timing &timing, raw_ostream &report) {
   }
 }
 
+static void printTraffic(ArrayRef<Traffic> traffic, raw_ostream &report) {
+  for (auto [rank, sent] : enumerate(traffic))
+    report << formatv("rank {0}: {1} bytes in {2} messages, {3} control bytes "
+                      "in {4}, host waits: {5}\n",
+                      rank, sent.payload.bytes, sent.payload.messages,
+                      sent.control.bytes, sent.control.messages,
+                      sent.hostWaits);
+}
+
+static void writeRanks(const Grid &grid, ArrayRef<Traffic> traffic,
+                       json::OStream &out) {
+  out.attribute("ranks", grid.countRanks());
+  out.attribute("grid", json::Object{{"expert", grid.expert},
+                                     {"tensor", grid.tensor},
+                                     {"sequence", bool(grid.sequence)}});
+  out.attributeArray("traffic", [&] {
+    for (const Traffic &sent : traffic)
+      out.value(json::Object{{"payload_bytes", sent.payload.bytes},
+                             {"payload_messages", sent.payload.messages},
+                             {"control_bytes", sent.control.bytes},
+                             {"control_messages", sent.control.messages},
+                             {"host_waits", sent.hostWaits}});
+  });
+}
+
 Error moe::runBenchmark(const Layer &layer, const Bindings &bindings,
                         const ExecutionOptions &executionOptions,
                         const BenchmarkOptions &options, raw_ostream &report) {
@@ -33,6 +58,12 @@ Error moe::runBenchmark(const Layer &layer, const Bindings &bindings,
   auto execution = Execution::prepare(layer, bindings, executionOptions);
   if (!execution)
     return execution.takeError();
+  Expected<Traffic> sent = (*execution)->countTraffic();
+  if (!sent)
+    return sent.takeError();
+  Expected<std::vector<Traffic>> traffic = layer.getTeam().share(*sent);
+  if (!traffic)
+    return traffic.takeError();
   Expected<Timing> timing = timer->measure(**execution);
   if (!timing)
     return timing.takeError();
@@ -47,6 +78,8 @@ Error moe::runBenchmark(const Layer &layer, const Bindings &bindings,
     else
       report << ", threads: " << executionOptions.threads << ")\n";
     printParts(*timing, report);
+    if (traffic->size() > 1)
+      printTraffic(*traffic, report);
     return Error::success();
   }
 
@@ -66,6 +99,7 @@ Error moe::runBenchmark(const Layer &layer, const Bindings &bindings,
     for (const FunctionTiming &function : timing->functions)
       savedBytes += function.savedBytes;
     out.attribute("saved_bytes", savedBytes);
+    writeRanks(layer.getGrid(), *traffic, out);
   });
   report << '\n';
   return Error::success();

@@ -5,6 +5,7 @@
 
 #include "Layer.h"
 #include "RandomValues.h"
+#include "Slice.h"
 
 #include "moe/Checkpoint/Checkpoint.h"
 
@@ -14,6 +15,8 @@ namespace moe {
 struct Binding {
   /// Writes `count` elements, from number `first` on. Thread-safe.
   llvm::Error read(int64_t first, int64_t count, void *out) const;
+  /// The same, of the tensor from before it was cut.
+  llvm::Error readWhole(int64_t first, int64_t count, void *out) const;
 
   std::string name;
   DType dtype;
@@ -24,12 +27,27 @@ struct Binding {
   std::optional<RandomValues> random;
   /// In host memory, as an earlier function gave it.
   const Tensor *saved = nullptr;
+
+  MoePlacement placement = wholePlacement;
+  /// The rest is set by cutting.
+  std::optional<Slice> slice;
+  /// Of a sum that is given, one rank starts with all and the others with 0.
+  bool isZero = false;
+  int64_t firstToken = 0;
 };
 
 struct Bindings {
   /// The shape in which to save a result that the module gave as `shape`.
   Shape restoreBatch(const MoeTensorInfo &result,
                      llvm::ArrayRef<int64_t> shape) const;
+
+  /// What `rank` holds of these whole arguments.
+  Bindings cut(const Grid &grid, int rank) const;
+  /// Those of a shard, among so many `rows` of the batch.
+  Range findRows(int64_t rows, int shard) const;
+  /// The placement of an argument or a result. A gradient is cut as its
+  /// argument was found to be.
+  MoePlacement place(const MoeTensorInfo &tensor) const;
 
   /// The arguments on the host, in the plain layout and not yet allocated.
   Tensors plan() const;
@@ -39,20 +57,15 @@ struct Bindings {
   std::optional<int64_t> tokens;
   /// The leading sizes, such as [batch, sequence], that a file had for rows.
   Shape batch;
+  /// The first token of each shard, and then the number of all.
+  std::vector<int64_t> shardStarts;
 };
 
-struct BindingOptions {
-  /// Each may be empty.
-  std::string inputs, weights;
-  /// Whether what no file holds is generated.
-  bool random;
-  std::optional<int64_t> tokens;
-  uint64_t seed;
-};
+/// The product of the sizes, which saturates.
+int64_t countRows(llvm::ArrayRef<int64_t> batch);
 
-/// Finds every argument and checks its type and shape, reading no values.
-llvm::Expected<Bindings> bindArguments(const Layer &layer,
-                                       const BindingOptions &options);
+/// The first row of `shard`, if `rows` are spread evenly.
+int64_t findShardStart(int64_t rows, int shard, int shards);
 
 } // namespace moe
 

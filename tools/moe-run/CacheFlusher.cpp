@@ -1,6 +1,7 @@
 // Flushes a GPU's cache with a compiled layer that sums a large tensor.
 
 #include "CacheFlusher.h"
+#include "Binder.h"
 
 using namespace llvm;
 using namespace moe;
@@ -21,11 +22,11 @@ func.func @flush_cache(%x: tensor<?x4096xf32>) -> tensor<?xf32> {
 })mlir";
 
 Expected<std::unique_ptr<CacheFlusher>>
-CacheFlusher::create(const MoeDeviceInfo &device, int threads) {
+CacheFlusher::create(const MoeDeviceInfo &device, int gpu, int threads) {
   auto flusher = std::make_unique<CacheFlusher>();
   // The portable kernels never let the next one start early.
   if (Error error = Layer::open({readerSource, "<the cache flusher>"},
-                                {.target = "cuda:sm_80"})
+                                {.target = "cuda:sm_80", .gpu = gpu})
                         .moveInto(flusher->reader))
     return error;
   // An emulator has no cache, and would take many seconds.

@@ -13,7 +13,7 @@ namespace moe {
 class CacheFlusher {
 public:
   static llvm::Expected<std::unique_ptr<CacheFlusher>>
-  create(const MoeDeviceInfo &device, int threads);
+  create(const MoeDeviceInfo &device, int gpu, int threads);
 
   /// Does not wait.
   llvm::Error enqueue();

@@ -1,6 +1,7 @@
 // Sizes, allocates and fills a step's tensors, and runs it.
 
 #include "Execution.h"
+#include "Host.h"
 
 using namespace llvm;
 using namespace moe;
@@ -33,7 +34,9 @@ void Execution::updateCalls() {
                  .numResults = next.results.size(),
                  .workspace = workspace ? workspace->getData() : nullptr,
                  .workspaceBytes = workspace ? workspace->getNumBytes() : 0,
-                 .threads = options.threads};
+                 .threads = options.threads,
+                 .communicator = getTeam().getCommunicator(),
+                 .receiveRows = receiveRows};
     calls.push_back(std::move(next));
   }
 }
@@ -50,9 +53,27 @@ void Execution::planArguments() {
   }
 }
 
-Error Execution::prepareCalls(MutableArrayRef<Tensor> others) {
+Expected<int64_t> Execution::chooseReceiveRows() {
+  if (options.receiveRows || getTeam().getSize() == 1)
+    return options.receiveRows.value_or(0);
+  if (Error error = plan(/*receiveRows=*/0).takeError())
+    return error;
+  if (Error error = getTeam().agree())
+    return error;
+  // The later functions of a step have the first one's exchanges.
+  int64_t rows;
+  if (Error error = toError(moeFunctionGetReceiveRows(
+          calls.front().function, &calls.front().call, &rows)))
+    return error;
+  return rows;
+}
+
+Expected<SmallVector<Tensor *>> Execution::plan(int64_t rows) {
+  receiveRows = rows;
   DLDevice device = layer->getDevice();
-  if (Error error = getStep().planResults(arguments, device).moveInto(results))
+  if (Error error = getStep()
+                        .planResults(arguments, device, SIZE_MAX, rows)
+                        .moveInto(results))
     return error;
   updateCalls();
   size_t mostBytes = 0;
@@ -69,22 +90,61 @@ Error Execution::prepareCalls(MutableArrayRef<Tensor> others) {
   for (auto [info, result] : zip_equal(getStep().results, results))
     if (!info.accumulator)
       all.push_back(&result);
-  append_range(all, make_pointer_range(others));
-  if (Error error = allocateAll(all))
+  return all;
+}
+
+Error Execution::prepareCalls(MutableArrayRef<Tensor> others) {
+  int64_t bound;
+  if (Error error = chooseReceiveRows().moveInto(bound))
     return error;
+  // A host gives memory only where it is touched. The bound allows for all rows
+  // going to each rank, but the ranks share them.
+  bool isLazy =
+      layer->getDevice().device_type == kDLCPU && !options.receiveRows;
+  SmallVector<Tensor *> all;
+  if (Error error =
+          plan(isLazy ? divideCeil(bound, getTeam().getSize()) : bound)
+              .moveInto(all))
+    return error;
+  SmallVector<Tensor *> given(make_pointer_range(others));
+  if (Error error =
+          checkSharedMemory(getTeam(), layer->getDevice(),
+                            SaturatingAdd(countBytes(all), countBytes(given))))
+    return error;
+
+  if (Error error =
+          receiveRows == bound ? Error::success() : plan(bound).moveInto(all))
+    return error;
+  for (Tensor *tensor : concat<Tensor *>(all, given))
+    if (Error error = tensor->allocate())
+      return error;
   updateCalls();
   if (options.poison)
     if (Error error = workspace->poison())
       return error;
-  if (options.graph)
-    for (Call &each : calls) {
-      MoeGraph *captured;
-      if (Error error =
-              toError(moeGraphCreate(each.function, &each.call, &captured)))
-        return error;
-      each.graph.reset(captured);
-    }
   return rewind();
+}
+
+Error Execution::captureGraphs() {
+  if (!options.graph)
+    return Error::success();
+  // NCCL connects to a peer at the first message, which a capture cannot do.
+  if (getTeam().getSize() > 1) {
+    if (Error error = runAndWait())
+      return error;
+    if (Error error = rewind())
+      return error;
+  }
+  for (Call &each : calls) {
+    if (Error error = getTeam().agree())
+      return error;
+    MoeGraph *captured;
+    if (Error error =
+            toError(moeGraphCreate(each.function, &each.call, &captured)))
+      return error;
+    each.graph.reset(captured);
+  }
+  return Error::success();
 }
 
 Error Execution::loadArgument(size_t index) {
@@ -109,12 +169,16 @@ Execution::prepare(const Layer &layer, const Bindings &bindings,
   for (size_t i = 0; i < bindings.arguments.size(); ++i)
     if (Error error = execution->loadArgument(i))
       return error;
+  if (Error error = execution->captureGraphs())
+    return error;
   return execution;
 }
 
 Error Execution::switchTo(const Layer &sibling) {
   layer = &sibling;
-  return prepareCalls({});
+  if (Error error = prepareCalls({}))
+    return error;
+  return captureGraphs();
 }
 
 Error Execution::rewind() {
@@ -131,24 +195,36 @@ Error Execution::rewind() {
   return Error::success();
 }
 
-MoeStatus Execution::launch(ArrayRef<Call> some) {
+MoeStatus Execution::launch(ArrayRef<Call> some, bool usesGraphs) {
   for (const Step::Result &result : getStep().results)
     if (result.accumulator)
       changed.insert(*result.accumulator);
   for (const Call &each : some)
     if (MoeStatus status =
-            each.graph ? moeGraphLaunch(each.graph.get(), /*stream=*/nullptr)
-                       : moeFunctionRun(each.function, &each.call))
+            usesGraphs && each.graph
+                ? moeGraphLaunch(each.graph.get(), /*stream=*/nullptr)
+                : moeFunctionRun(each.function, &each.call))
       return status;
   return nullptr;
 }
 
 Error Execution::checkFaults() const {
+  if (MoeCommunicator *communicator = getTeam().getCommunicator())
+    return toError(moeCommunicatorSynchronize(communicator, layer->getModule(),
+                                              /*stream=*/nullptr));
   return toError(moeModuleCheckFaults(layer->getModule(), layer->getDevice(),
                                       /*stream=*/nullptr));
 }
 
 Error Execution::enqueue() { return toError(launch(calls)); }
+
+Error Execution::runAndWait(bool usesGraphs) {
+  if (Error error = getTeam().agree())
+    return error;
+  if (Error error = toError(launch(calls, usesGraphs)))
+    return error;
+  return checkFaults();
+}
 
 Expected<double> Execution::time(ArrayRef<Call> some) {
   auto work = [&] { return launch(some); };
@@ -156,8 +232,12 @@ Expected<double> Execution::time(ArrayRef<Call> some) {
     return (*static_cast<decltype(work) *>(context))();
   };
   double milliseconds;
-  if (Error error = toError(moeDeviceTime(
-          layer->getDevice(), /*stream=*/nullptr, start, &work, &milliseconds)))
+  MoeCommunicator *communicator = getTeam().getCommunicator();
+  if (Error error = toError(
+          communicator ? moeCommunicatorTime(communicator, /*stream=*/nullptr,
+                                             start, &work, &milliseconds)
+                       : moeDeviceTime(layer->getDevice(), /*stream=*/nullptr,
+                                       start, &work, &milliseconds)))
     return error;
   if (Error error = checkFaults())
     return error;
@@ -184,6 +264,37 @@ Expected<std::vector<KernelTime>> Execution::profile(size_t function) {
   return times;
 }
 
+Expected<std::vector<Event>> Execution::trace(size_t function) {
+  std::vector<Event> events;
+  auto note = [](void *list, const MoeEvent *event) {
+    static_cast<decltype(events) *>(list)->push_back(
+        {event->name, event->track, event->start, event->end, event->bytes,
+         ArrayRef(event->counts, event->numCounts)});
+  };
+  const Call &one = calls[function];
+  if (Error error =
+          toError(moeFunctionTrace(one.function, &one.call, note, &events)))
+    return error;
+  return events;
+}
+
+Expected<Traffic> Execution::countTraffic() {
+  const MoeCommunicatorInfo &now = getTeam().getInfo();
+  MoeCommunicatorInfo before = now;
+  // The first run may have the ranks agree on what never changes.
+  for (int run = 0; run < 2 && now.ranks > 1; ++run) {
+    before = now;
+    if (Error error = runAndWait(/*usesGraphs=*/false))
+      return error;
+  }
+  auto subtract = [](MoeTraffic a, MoeTraffic b) {
+    return MoeTraffic{a.bytes - b.bytes, a.messages - b.messages};
+  };
+  return Traffic{subtract(now.payload, before.payload),
+                 subtract(now.control, before.control),
+                 now.hostWaits - before.hostWaits};
+}
+
 Error Execution::redrawActivations() {
   constexpr uint64_t mostUploadedBytes = 4 << 20;
   for (auto [index, binding, tensor] : enumerate(bindings, arguments)) {
@@ -199,11 +310,15 @@ Error Execution::redrawActivations() {
 }
 
 Expected<Tensors> Execution::runForResults() {
-  if (Error error = run().takeError())
+  if (Error error = runAndWait())
     return error;
   Tensors copies;
   for (size_t i = 0; i < results.size(); ++i) {
     Tensor &result = getResult(i);
+    if (getStep().results[i].isSaved && getTeam().getSize() > 1) {
+      copies.emplace_back(hostDevice, result.getDType(), result.getShape());
+      continue;
+    }
     Expected<Tensor> copy =
         result.isOnHost() ? std::move(result) : result.download();
     if (!copy)

@@ -18,6 +18,8 @@ struct ExecutionOptions {
   bool poison;
   /// Each run replays a CUDA graph of each call.
   bool graph;
+  /// By default, enough for any routing.
+  std::optional<int64_t> receiveRows;
 };
 
 struct KernelTime {
@@ -25,9 +27,26 @@ struct KernelTime {
   double milliseconds;
 };
 
+/// A MoeEvent that owns its parts.
+struct Event {
+  std::string name;
+  int track;
+  double start, end;
+  uint64_t bytes;
+  std::vector<int32_t> counts;
+};
+
+/// What one rank sent to the others, and how often it waited for them.
+struct Traffic {
+  MoeTraffic payload, control;
+  uint64_t hostWaits;
+};
+
+/// With several ranks, whatever prepares or runs is collective.
 class Execution {
 public:
-  /// Both `layer` and `bindings` must outlive the execution.
+  /// `layer` must outlive the execution, which loads this rank's part of the
+  /// whole `bindings`.
   static llvm::Expected<std::unique_ptr<Execution>>
   prepare(const Layer &layer, const Bindings &bindings,
           const ExecutionOptions &options);
@@ -40,6 +59,8 @@ public:
 
   /// Runs once, and on CUDA does not wait.
   llvm::Error enqueue();
+  /// Runs once, on all ranks together, and waits.
+  llvm::Error runAndWait(bool usesGraphs = true);
   /// Runs once and waits. Returns the milliseconds that it took.
   llvm::Expected<double> run();
   /// The same for one function, on the saved tensors that earlier runs left.
@@ -47,17 +68,23 @@ public:
   /// Runs one function on CUDA, timing each kernel.
   llvm::Expected<std::vector<KernelTime>> profile(size_t function);
 
+  /// Runs one function, and tells what ran when.
+  llvm::Expected<std::vector<Event>> trace(size_t function);
+  /// That of a run which is not the first, and is no graph.
+  llvm::Expected<Traffic> countTraffic();
+
   /// Gives each random activation values that it has not had before, unless a
   /// GPU would have to wait long for them.
   llvm::Error redrawActivations();
 
   const Step &getStep() const { return layer->getStep(); }
+  Team &getTeam() const { return layer->getTeam(); }
   uint64_t getWorkspaceBytes() const { return workspace->getNumBytes(); }
   /// What `function` saves for later ones.
   uint64_t getSavedBytes(size_t function) const;
 
-  /// Runs once, and returns the results, saved ones too, in host memory. On the
-  /// CPU, no run may follow.
+  /// Runs once, and returns this rank's results in host memory. With several
+  /// ranks the saved ones have no data. On the CPU, no run may follow.
   llvm::Expected<Tensors> runForResults();
 
 private:
@@ -71,30 +98,37 @@ private:
 
   Execution(const Layer &layer, const Bindings &bindings,
             const ExecutionOptions &options)
-      : layer(&layer), options(options), firstBindings(bindings.arguments),
-        bindings(bindings.arguments), loader(options.threads) {}
+      : layer(&layer), options(options),
+        firstBindings(
+            bindings.cut(layer.getGrid(), getTeam().getRank()).arguments),
+        bindings(firstBindings), loader(options.threads) {}
 
   void planArguments();
+  llvm::Expected<int64_t> chooseReceiveRows();
+  /// Sizes the results and the workspace, and returns those that need memory.
+  llvm::Expected<llvm::SmallVector<Tensor *>> plan(int64_t receiveRows);
   /// Sizes and allocates the results and the workspace, along with `others`.
   llvm::Error prepareCalls(llvm::MutableArrayRef<Tensor> others);
+  llvm::Error captureGraphs();
   llvm::Error loadArgument(size_t index);
   /// The tensor whose memory holds a result.
   Tensor &getResult(size_t index);
   /// Makes the calls anew, for the tensors as they are now.
   void updateCalls();
-  MoeStatus launch(llvm::ArrayRef<Call> some);
+  MoeStatus launch(llvm::ArrayRef<Call> some, bool usesGraphs = true);
   llvm::Expected<double> time(llvm::ArrayRef<Call> some);
+  /// Waits for the device.
   llvm::Error checkFaults() const;
 
   const Layer *layer;
   ExecutionOptions options;
-  llvm::ArrayRef<Binding> firstBindings;
-  std::vector<Binding> bindings;
+  std::vector<Binding> firstBindings, bindings;
   /// The arguments that no longer have their first values.
   llvm::SmallSetVector<size_t, 4> changed;
   Loader loader;
   Tensors arguments, results;
   std::optional<Tensor> workspace;
+  int64_t receiveRows = 0;
   std::vector<Call> calls;
 };
 

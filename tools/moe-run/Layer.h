@@ -3,9 +3,10 @@
 #ifndef MOE_TOOLS_RUN_LAYER_H
 #define MOE_TOOLS_RUN_LAYER_H
 
-#include "../moe-compile/GradientOptions.h"
 #include "../moe-compile/IRFile.h"
+#include "../moe-compile/ProgramOptions.h"
 #include "Step.h"
+#include "Team.h"
 
 namespace moe {
 
@@ -16,7 +17,10 @@ struct LayerOptions {
   std::string tuningPath;
   /// By default the only step.
   std::string function;
-  const GradientOptions *gradients = nullptr;
+  const ProgramOptions *program = nullptr;
+  /// It must have as many ranks as the layer, and outlive it.
+  Team *team = &Team::getAlone();
+  int gpu = team->getGpu();
 };
 
 class Layer {
@@ -25,8 +29,13 @@ public:
   static llvm::Expected<Layer> open(llvm::MemoryBufferRef contents,
                                     const LayerOptions &options);
 
+  /// The kind of device that `open` will use, as far as `target` or a module
+  /// says.
+  static llvm::Expected<DLDeviceType> findDeviceType(llvm::StringRef path,
+                                                     llvm::StringRef target);
+
   /// Compiles `source`, which must outlive the result, into a step of those
-  /// functions of this one that it has.
+  /// functions of this one that it has. It is for one rank.
   llvm::Expected<Layer> compileSibling(mlir::ModuleOp source,
                                        const CompileOptions &options) const;
   /// The same, if `source` has already been compiled to `bytes`.
@@ -41,9 +50,14 @@ public:
     return moeModuleGetInfo(getModule())->target;
   }
   DLDevice getDevice() const {
-    return {moeModuleGetInfo(getModule())->deviceType, 0};
+    DLDeviceType type = moeModuleGetInfo(getModule())->deviceType;
+    return {type, type == kDLCUDA ? gpu : 0};
   }
+  Grid getGrid() const { return {moeModuleGetInfo(getModule())->grid}; }
+  Team &getTeam() const { return *team; }
   mlir::ModuleOp getSource() const { return source; }
+  /// The same program for one rank, or null if it came partitioned.
+  mlir::ModuleOp getOriginal() const { return *original; }
   CompileOptions getCompileOptions() const {
     return {getTarget().str(), tuning};
   }
@@ -54,6 +68,7 @@ public:
 
 private:
   llvm::Error parse(llvm::MemoryBufferRef contents);
+  llvm::Error parseOriginal();
   llvm::Error compile(const CompileOptions &options);
   llvm::Error load(llvm::StringRef bytes);
   llvm::Error openCompiled(llvm::MemoryBufferRef contents,
@@ -61,10 +76,13 @@ private:
   llvm::Error openIR(llvm::MemoryBufferRef contents,
                      const LayerOptions &options);
   llvm::Error select(llvm::ArrayRef<const MoeFunction *> functions);
-  llvm::Error selectLike(const Layer &original);
+  llvm::Error selectLike(const Layer &model);
 
   std::unique_ptr<IRFile> file;
   mlir::ModuleOp source;
+  mlir::OwningOpRef<mlir::ModuleOp> original;
+  Team *team = &Team::getAlone();
+  int gpu = 0;
   std::unique_ptr<MoeModule, void (*)(MoeModule *)> module{nullptr,
                                                            moeModuleDestroy};
   Step step;

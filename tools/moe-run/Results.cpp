@@ -1,12 +1,57 @@
-// Undoes, for results, the flattening and the stacking that arguments go
-// through.
+// Undoes, for results, the cutting, the flattening and the stacking that
+// arguments go through.
 
 #include "Results.h"
+#include "Assembly.h"
 
 #include "llvm/Support/FormatVariadic.h"
 
 using namespace llvm;
 using namespace moe;
+
+/// It is left without data but on the root.
+static Expected<Tensor> gatherResult(const Layer &layer, const Tensor &own,
+                                     const MoePlacement &placement) {
+  Team &team = layer.getTeam();
+  Grid grid = layer.getGrid();
+  bool isNeeded = Assembly::needs(team.getRank(), placement, grid);
+  bool hasTokens = placement.kind == MoeHoldsTokens;
+  auto rows =
+      team.share<int64_t>(hasTokens && isNeeded ? own.getShape()[0] : 0);
+  if (!rows)
+    return rows.takeError();
+  Shape shape = getWholeShape(own.getShape(), placement, grid);
+  if (hasTokens)
+    shape[0] = sum_of(*rows);
+
+  std::optional<Assembly> assembly;
+  if (team.isRoot())
+    if (Error error = Assembly::create(own.getDType(), shape, placement, grid)
+                          .moveInto(assembly))
+      return error;
+  auto add = [&](int rank, StringRef piece) {
+    return assembly->add(rank, piece);
+  };
+  if (Error error = team.gather(isNeeded ? own.getBytes() : "", add))
+    return error;
+  if (!assembly)
+    return Tensor(hostDevice, own.getDType(), shape);
+  return std::move(*assembly).finish();
+}
+
+Expected<Tensors> moe::gatherResults(const Layer &layer,
+                                     const Bindings &bindings, Tensors own) {
+  if (layer.getTeam().getSize() == 1)
+    return own;
+  for (auto [info, result] : zip_equal(layer.getStep().results, own)) {
+    if (info.isSaved)
+      continue;
+    if (Error error =
+            gatherResult(layer, result, bindings.place(info)).moveInto(result))
+      return error;
+  }
+  return own;
+}
 
 static Shape restoreShape(const MoeTensorInfo &result, ArrayRef<int64_t> shape,
                           const Bindings &bindings) {

@@ -1,4 +1,4 @@
-// The names and shapes under which a step's results are saved.
+// A step's whole results, and the names and shapes under which they are saved.
 
 #ifndef MOE_TOOLS_RUN_RESULTS_H
 #define MOE_TOOLS_RUN_RESULTS_H
@@ -6,6 +6,11 @@
 #include "Bindings.h"
 
 namespace moe {
+
+/// Collective. Gives the root the whole results, from the `own` ones of each
+/// rank. Saved tensors, and the other ranks' results, have no data.
+llvm::Expected<Tensors> gatherResults(const Layer &layer,
+                                      const Bindings &bindings, Tensors own);
 
 /// All of `results` but the saved tensors, in the shapes that the files had.
 std::vector<NamedTensor> nameResults(const Step &step, const Bindings &bindings,

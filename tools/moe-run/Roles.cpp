@@ -5,6 +5,7 @@
 #include "Step.h"
 
 #include "moe/Dialect/Names.h"
+#include "moe/Dialect/Ranks.h"
 
 #include "mlir/Analysis/SliceAnalysis.h"
 #include "mlir/Dialect/Linalg/IR/Linalg.h"
@@ -54,20 +55,33 @@ static bool hasDynamicShape(Value value) {
   return type && !type.hasStaticShape();
 }
 
+static PlacementAttr getPlacement(BlockArgument argument) {
+  return getArgumentPlacement(getFunction(argument), argument.getArgNumber());
+}
+
 static bool isGradient(BlockArgument argument) {
-  auto function = cast<func::FuncOp>(argument.getOwner()->getParentOp());
-  return getPrimalName(getArgumentName(function, argument.getArgNumber()))
+  return getPrimalName(
+             getArgumentName(getFunction(argument), argument.getArgNumber()))
       .has_value();
 }
 
 bool moe::isActivation(BlockArgument argument) {
-  if (hasDynamicShape(argument))
+  if (hasDynamicShape(argument) ||
+      getPlacement(argument).getKind() == Holding::Tokens)
     return true;
   // With a fixed number of tokens, the ops have to tell.
   return llvm::any_of(argument.getUses(), [](OpOperand &use) {
     return isa<DispatchOp, CombineOp>(use.getOwner()) ||
            (isa<GateOp, GatherOp, ExpertMatmulOp>(use.getOwner()) &&
             use.getOperandNumber() == 0);
+  });
+}
+
+bool moe::holdsExperts(BlockArgument argument) {
+  return llvm::any_of(findUses(argument), [](OpOperand *use) {
+    auto matmul = dyn_cast<ExpertMatmulOp>(use->getOwner());
+    return matmul && (use->get() == matmul.getWeights() ||
+                      use->get() == matmul.getBias());
   });
 }
 
@@ -88,6 +102,33 @@ static std::optional<double> getFanIn(OpOperand &use) {
   for (unsigned loop : loops)
     fanIn *= std::max<int64_t>(op.getStaticLoopRanges()[loop], 1);
   return fanIn;
+}
+
+/// The ranks that each sum a part of the products in which `use` has the values
+/// of `argument`. It can tell unless the matrices were reshaped on the way.
+static int64_t countDepthSlices(BlockArgument argument, OpOperand &use) {
+  std::optional<unsigned> cut = getPlacement(argument).getTensorAxis();
+  auto given = cast<ShapedType>(argument.getType());
+  auto used = cast<ShapedType>(use.get().getType());
+  if (!cut || given.getShape().take_back(2) != used.getShape().take_back(2))
+    return 1;
+  int64_t axis = *cut + used.getRank() - given.getRank();
+  bool isDepth;
+  if (auto matmul = dyn_cast<ExpertMatmulOp>(use.getOwner())) {
+    isDepth = axis == (matmul.getLayout() == Layout::OutIn ? 2 : 1);
+  } else {
+    auto op = cast<linalg::LinalgOp>(use.getOwner());
+    SmallVector<unsigned> loops;
+    op.getReductionDims(loops);
+    isDepth = axis >= 0 && llvm::any_of(loops, [&](unsigned loop) {
+                return op.getMatchingIndexingMap(&use)
+                    .getResult(axis)
+                    .isFunctionOfDim(loop);
+              });
+  }
+  return isDepth ? getGrid(getFunction(argument)->getParentOfType<ModuleOp>())
+                       .getTensor()
+                 : 1;
 }
 
 /// Whether `argument` reaches the results through selections alone.
@@ -131,7 +172,8 @@ static double chooseDeviation(BlockArgument argument) {
     if (hasDynamicShape(use->get()))
       continue;
     if (std::optional<double> fanIn = getFanIn(*use))
-      return 1 / std::sqrt(std::max(*fanIn, 1.0));
+      return 1 / std::sqrt(std::max(*fanIn, 1.0) *
+                           countDepthSlices(argument, *use));
   }
   return biasDeviation;
 }

@@ -1,6 +1,7 @@
 // Finds the functions of a step, and binds their tensors by name.
 
 #include "Step.h"
+#include "../moe-compile/ProgramOptions.h"
 
 #include "moe/Checkpoint/Files.h"
 
@@ -58,8 +59,6 @@ moe::selectFunctions(const MoeModule *module, StringRef name) {
                    "with --function",
                    join(names, "', '"));
 }
-
-static bool isSavedName(StringRef name) { return name.starts_with("saved."); }
 
 static bool haveSameType(const MoeTensorInfo &a, const MoeTensorInfo &b) {
   return toDType(a.dtype) == toDType(b.dtype) &&
@@ -122,10 +121,12 @@ Expected<Step> Step::link(ArrayRef<const MoeFunction *> functions,
                        info.name);
     if (Error error = bindInputs(step, function, op))
       return error;
-    bool isFollowed = number + 1 < functions.size();
+    // A file could not hold the saved tensors of many ranks.
+    bool keepsSaved =
+        number + 1 < functions.size() || readGrid(source).hasSeveralRanks();
     for (const MoeTensorInfo &result : ArrayRef(info.results, info.numResults))
       step.results.push_back(
-          {result, number, isFollowed && isSavedName(result.name)});
+          {result, number, keepsSaved && isSavedName(result.name)});
     step.functions.push_back(std::move(function));
   }
   for (auto [number, result] : enumerate(step.results))
@@ -143,14 +144,16 @@ Step::Function::pickInputs(ArrayRef<DLTensor> arguments,
 }
 
 Expected<Tensors> Step::planResults(ArrayRef<Tensor> arguments, DLDevice device,
-                                    size_t count) const {
+                                    size_t count, int64_t receiveRows) const {
   Tensors planned;
   // The views of the earlier ones have to stay valid.
   planned.reserve(results.size());
   for (const Function &function : ArrayRef(functions).take_front(count)) {
     std::vector<DLTensor> inputs =
         function.pickInputs(getViews(arguments), getViews(planned));
-    MoeCall call{.arguments = inputs.data(), .numArguments = inputs.size()};
+    MoeCall call{.arguments = inputs.data(),
+                 .numArguments = inputs.size(),
+                 .receiveRows = receiveRows};
     for (auto [number, info] :
          enumerate(function.pickResults<Result>(results))) {
       Shape shape(info.ndim);

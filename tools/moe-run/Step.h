@@ -15,6 +15,14 @@ inline bool isDynamic(const MoeTensorInfo &tensor) {
   return tensor.ndim > 0 && tensor.shape[0] == MOE_DYNAMIC;
 }
 
+inline bool isSavedName(llvm::StringRef name) {
+  return name.starts_with("saved.");
+}
+
+inline mlir::func::FuncOp getFunction(mlir::BlockArgument argument) {
+  return llvm::cast<mlir::func::FuncOp>(argument.getOwner()->getParentOp());
+}
+
 /// The `x` of `grad.x`.
 inline std::optional<llvm::StringRef> getPrimalName(llvm::StringRef name) {
   return name.consume_front("grad.") ? std::optional(name) : std::nullopt;
@@ -69,8 +77,8 @@ struct Step {
   /// The results of the first `count` functions, not yet allocated. Only the
   /// types and shapes of those functions' `arguments` are read.
   llvm::Expected<Tensors> planResults(llvm::ArrayRef<Tensor> arguments,
-                                      DLDevice device,
-                                      size_t count = SIZE_MAX) const;
+                                      DLDevice device, size_t count = SIZE_MAX,
+                                      int64_t receiveRows = 0) const;
 
   std::vector<Function> functions;
   /// Both are in the order of the functions.

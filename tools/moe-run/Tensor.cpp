@@ -84,22 +84,35 @@ Expected<Tensor> Tensor::download() const {
   return copy;
 }
 
-Error moe::allocateAll(ArrayRef<Tensor *> tensors) {
+uint64_t moe::countBytes(ArrayRef<Tensor *> tensors) {
   uint64_t bytes = 0;
   for (const Tensor *tensor : tensors)
     bytes = SaturatingAdd(bytes, tensor->getNumBytes());
+  return bytes;
+}
+
+Error moe::checkFits(uint64_t bytes, DLDevice device, uint64_t available,
+                     int ranks) {
+  if (bytes <= available)
+    return Error::success();
+  return makeError(
+      "the run needs {0}{1:F2} GB of {2} memory{3}, but only {4:F2} GB is "
+      "available",
+      bytes == UINT64_MAX ? "over " : "", bytes / 1e9,
+      device.device_type == kDLCPU ? "host" : "GPU",
+      ranks > 1 ? formatv(" for {0} ranks", ranks).str() : "", available / 1e9);
+}
+
+Error moe::allocateAll(ArrayRef<Tensor *> tensors) {
+  uint64_t bytes = countBytes(tensors);
   if (bytes == 0)
     return Error::success();
-  // Linux would promise the memory, and kill the process when it is touched.
-  MoeDeviceInfo device;
-  if (Error error = toError(moeDeviceGetInfo(tensors[0]->getDevice(), &device)))
+  DLDevice device = tensors[0]->getDevice();
+  MoeDeviceInfo info;
+  if (Error error = toError(moeDeviceGetInfo(device, &info)))
     return error;
-  if (bytes > device.availableBytes)
-    return makeError("the run needs {0}{1:F2} GB of {2} memory, but only "
-                     "{3:F2} GB is available",
-                     bytes == UINT64_MAX ? "over " : "", bytes / 1e9,
-                     tensors[0]->isOnHost() ? "host" : "GPU",
-                     device.availableBytes / 1e9);
+  if (Error error = checkFits(bytes, device, info.availableBytes))
+    return error;
   for (Tensor *tensor : tensors)
     if (Error error = tensor->allocate())
       return error;

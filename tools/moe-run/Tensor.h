@@ -36,6 +36,7 @@ public:
   bool isOnHost() const { return getDevice().device_type == kDLCPU; }
   /// Saturates, so a size that overflows is merely too large to allocate.
   uint64_t getNumBytes() const;
+  llvm::StringRef getBytes() const { return {getData(), getNumBytes()}; }
   /// Valid until this tensor moves.
   DLTensor view() const;
 
@@ -59,6 +60,13 @@ private:
 using Tensors = std::vector<Tensor>;
 
 std::vector<DLTensor> getViews(llvm::ArrayRef<Tensor> tensors);
+
+uint64_t countBytes(llvm::ArrayRef<Tensor *> tensors);
+
+/// Fails if the `bytes` of so many `ranks` are more than `device` has. Linux
+/// would promise the memory, and kill the process when it is touched.
+llvm::Error checkFits(uint64_t bytes, DLDevice device, uint64_t available,
+                      int ranks = 1);
 
 /// Allocates tensors of one device, or none of them if they cannot all fit.
 llvm::Error allocateAll(llvm::ArrayRef<Tensor *> tensors);

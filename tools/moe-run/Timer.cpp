@@ -1,6 +1,7 @@
 // Repeats runs with cold caches, and takes the medians of their times.
 
 #include "Timer.h"
+#include "../moe-compile/Diagnostics.h"
 
 #include "llvm/Support/WithColor.h"
 
@@ -29,6 +30,17 @@ void Timing::writeAttributes(json::OStream &out) const {
     });
 }
 
+/// Makes each time that of the rank which was the slowest in that run.
+static Error keepSlowest(Team &team, std::vector<double> &times) {
+  auto ranks = team.gatherLists(times);
+  if (!ranks)
+    return ranks.takeError();
+  for (const std::vector<double> &others : *ranks)
+    for (auto [time, other] : zip_equal(times, others))
+      time = std::max(time, other);
+  return Error::success();
+}
+
 static double findMedian(std::vector<double> times) {
   sort(times);
   return (times[(times.size() - 1) / 2] + times[times.size() / 2]) / 2;
@@ -41,11 +53,12 @@ Expected<moe::Timer> moe::Timer::create(DLDevice device,
   if (Error error = toError(moeDeviceGetInfo(device, &timer.device)))
     return error;
   if (device.device_type == kDLCUDA)
-    if (Error error = CacheFlusher::create(timer.device, options.threads)
+    if (Error error = CacheFlusher::create(timer.device, device.device_id,
+                                           options.threads)
                           .moveInto(timer.flusher))
       return error;
   if (timer.isEmulated())
-    WithColor::note(errs(), "moe-run")
+    WithColor::note(getDiagnostics(), "moe-run")
         << "the device is emulated, so this is no GPU time\n";
   return timer;
 }
@@ -54,17 +67,20 @@ Error moe::Timer::sample(Execution &execution, size_t runs,
                          std::chrono::milliseconds duration,
                          function_ref<Error()> run) {
   auto deadline = std::chrono::steady_clock::now() + duration;
-  for (size_t i = 0; i < runs || std::chrono::steady_clock::now() < deadline;
-       ++i) {
+  for (size_t i = 0;; ++i) {
     // The same few tokens again would choose the same experts.
     if (Error error = execution.redrawActivations())
       return error;
+    // The root's clock decides, and the ranks start together.
+    auto goOn = execution.getTeam().share<char>(
+        i < runs || std::chrono::steady_clock::now() < deadline);
+    if (!goOn || !goOn->front())
+      return goOn.takeError();
     if (Error error = flush())
       return error;
     if (Error error = run())
       return error;
   }
-  return Error::success();
 }
 
 Error moe::Timer::sample(Execution &execution, int share,
@@ -99,9 +115,12 @@ Error moe::Timer::measureFunctions(Execution &execution, Timing &timing) {
     times[0] = {timing.median};
   else if (Error error = sampleFunctions(execution, run))
     return error;
-  for (auto [i, function] : enumerate(step.functions))
+  for (auto [i, function] : enumerate(step.functions)) {
+    if (Error error = keepSlowest(execution.getTeam(), times[i]))
+      return error;
     timing.functions.push_back({function.getName().str(), findMedian(times[i]),
                                 execution.getSavedBytes(i)});
+  }
   return Error::success();
 }
 
@@ -133,6 +152,8 @@ Expected<Timing> moe::Timer::measure(Execution &execution) {
     return error;
   times.clear();
   if (Error error = sample(execution, /*share=*/1, run))
+    return error;
+  if (Error error = keepSlowest(execution.getTeam(), times))
     return error;
   Timing timing{findMedian(times), *min_element(times), times.size()};
   if (Error error = measureFunctions(execution, timing))

@@ -45,6 +45,8 @@ public:
   static llvm::Expected<Timer> create(DLDevice device,
                                       const TimerOptions &options);
 
+  /// With several ranks, the root gets the slowest time of each run, and its
+  /// own for kernels.
   llvm::Expected<Timing> measure(Execution &execution);
 
   llvm::StringRef getDeviceName() const { return device.name; }
