@@ -13,6 +13,7 @@ add_library(moe-runtime SHARED
   CudaDriver.cpp
   CudaGraph.cpp
   CudaProgram.cpp
+  CudaTrace.cpp
   Function.cpp
   HostCall.cpp
   HostDevice.cpp
@@ -24,6 +25,10 @@ add_library(moe-runtime SHARED
   Module.cpp
   MpiLibrary.cpp
   MpiWire.cpp
+  NcclComm.cpp
+  NcclJoin.cpp
+  NcclLibrary.cpp
+  NcclTransport.cpp
   ParallelLoop.cpp
   Tensors.cpp)
 target_include_directories(moe-runtime PUBLIC

@@ -5,6 +5,7 @@
 #include "Guarded.h"
 #include "HostTransport.h"
 #include "Launcher.h"
+#include "NcclJoin.h"
 #include "Tensors.h"
 
 #include <cmath>
@@ -47,7 +48,7 @@ MoeStatus moeCommunicatorCreate(DLDeviceType deviceType, double timeoutSeconds,
                                 MoeCommunicator **out) {
   return create(timeoutSeconds, out, [&](double timeout) {
     if (deviceType == kDLCUDA)
-      fail(MoeUnsupported, "this runtime has no NCCL transport");
+      return joinOverNccl(timeout);
     if (deviceType != kDLCPU)
       refuse("the runtime cannot use ", describe(DLDevice{deviceType, 0}));
     return onHost(createLaunchedWire(timeout), timeout);
@@ -63,10 +64,9 @@ MoeStatus moeCommunicatorCreateFromMpi(const void *comm, double timeoutSeconds,
 
 MoeStatus moeCommunicatorCreateFromNccl(void *comm, double timeoutSeconds,
                                         MoeCommunicator **out) {
-  return create(timeoutSeconds, out,
-                [&](double timeout) -> std::unique_ptr<Transport> {
-                  fail(MoeUnsupported, "this runtime has no NCCL transport");
-                });
+  return create(timeoutSeconds, out, [&](double timeout) {
+    return joinRanksOfNccl(required(comm, "comm"), timeout);
+  });
 }
 
 MoeStatus moeCommunicatorCreateFromTransport(const MoeTransport *transport,

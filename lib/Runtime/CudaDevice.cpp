@@ -2,6 +2,7 @@
 
 #include "CudaDevice.h"
 
+#include <algorithm>
 #include <map>
 #include <mutex>
 
@@ -18,15 +19,22 @@ const CudaDevice &CudaDevice::get(int ordinal) {
   return found->second;
 }
 
-static int findHandle(int ordinal) {
+int CudaDevice::count() {
   const cuda::Driver &driver = cuda::getDriver();
   driver.init(/*flags=*/0);
-  int count, handle;
+  int count;
   driver.countDevices(&count);
+  if (count == 0)
+    cuda::failWith(cuda::ErrorNoDevice, driver.countDevices.symbol);
+  return count;
+}
+
+static int findHandle(int ordinal) {
+  int count = CudaDevice::count(), handle;
   if (ordinal < 0 || ordinal >= count)
     fail(MoeUnsupported, "there is no cuda:", ordinal,
          "; the number of GPUs is ", count);
-  driver.getDevice(&handle, ordinal);
+  cuda::getDriver().getDevice(&handle, ordinal);
   return handle;
 }
 
@@ -122,27 +130,74 @@ double CudaDevice::time(void *stream, const std::function<void()> &work) const {
   return stopwatch.read().front();
 }
 
+CudaEvent::CudaEvent(const CudaDevice &device, unsigned flags) {
+  const cuda::Driver &driver = cuda::getDriver();
+  cuda::Handle created;
+  driver.createEvent(&created, flags);
+  event = device.own(created, driver.destroyEvent);
+}
+
+void CudaEvent::record(void *stream) const {
+  cuda::getDriver().recordEvent(event.get(), stream);
+}
+
+void CudaEvent::holdBack(void *stream) const {
+  cuda::getDriver().enqueueWait(stream, event.get(), /*flags=*/0);
+}
+
+bool CudaEvent::isReached() const {
+  const auto &query = cuda::getDriver().queryEvent;
+  cuda::Result result = query.unchecked(event.get());
+  if (result != cuda::Success && result != cuda::ErrorNotReady)
+    cuda::failWith(result, query.symbol);
+  return result == cuda::Success;
+}
+
+double CudaEvent::getMillisecondsSince(const CudaEvent &earlier) const {
+  const cuda::Driver &driver = cuda::getDriver();
+  driver.synchronizeEvent(event.get());
+  float milliseconds;
+  driver.getElapsedTime(&milliseconds, earlier.event.get(), event.get());
+  return milliseconds;
+}
+
+CudaArena::CudaArena(const CudaDevice &device, Kind kind, size_t initialBytes)
+    : device(device), kind(kind) {
+  addBlock(initialBytes);
+}
+
+void CudaArena::addBlock(size_t bytes) {
+  const cuda::Driver &driver = cuda::getDriver();
+  if (kind == OnDevice) {
+    blocks.push_back(device.own(device.allocate(bytes), driver.free));
+  } else {
+    void *memory;
+    driver.allocatePinned(&memory, bytes);
+    blocks.push_back(device.own(memory, driver.freePinned));
+  }
+  size = bytes;
+  used = 0;
+}
+
+std::byte *CudaArena::take(size_t bytes) {
+  if (bytes > size - used)
+    addBlock(std::max(bytes, 2 * size));
+  used += bytes;
+  return static_cast<std::byte *>(blocks.back().get()) + used - bytes;
+}
+
 Stopwatch::Stopwatch(const CudaDevice &device, void *stream)
     : device(device), stream(stream) {
   lap();
 }
 
 void Stopwatch::lap() {
-  const cuda::Driver &driver = cuda::getDriver();
-  cuda::Handle event;
-  driver.createEvent(&event, /*flags=*/0);
-  events.push_back(device.own(event, driver.destroyEvent));
-  driver.recordEvent(event, stream);
+  events.emplace_back(device, /*flags=*/0).record(stream);
 }
 
 std::vector<double> Stopwatch::read() const {
-  const cuda::Driver &driver = cuda::getDriver();
-  driver.synchronizeEvent(events.back().get());
   std::vector<double> times;
-  for (size_t i = 1; i < events.size(); ++i) {
-    float milliseconds;
-    driver.getElapsedTime(&milliseconds, events[i - 1].get(), events[i].get());
-    times.push_back(milliseconds);
-  }
+  for (size_t i = 1; i < events.size(); ++i)
+    times.push_back(events[i].getMillisecondsSince(events[i - 1]));
   return times;
 }

@@ -16,6 +16,9 @@ public:
   /// Opens the device on first use. It stays open until the process ends.
   static const CudaDevice &get(int ordinal);
 
+  /// How many GPUs the process sees.
+  static int count();
+
   /// As getComputeCapability, but without the time and memory of opening it.
   static int findComputeCapability(int ordinal);
 
@@ -62,6 +65,46 @@ private:
   cuda::Handle context;
 };
 
+/// A point in a stream's work. The device must be current.
+class CudaEvent {
+public:
+  explicit CudaEvent(const CudaDevice &device,
+                     unsigned flags = cuda::EventWithoutTime);
+
+  /// Moves the point to the end of what `stream` has been given so far.
+  void record(void *stream) const;
+  /// Holds the later work of `stream` back until the point as it is now.
+  void holdBack(void *stream) const;
+  bool isReached() const;
+  /// Waits for the point. Both events must have been made with flags of 0.
+  double getMillisecondsSince(const CudaEvent &earlier) const;
+
+private:
+  CudaDevice::Resource event;
+};
+
+/// Hands out memory, and frees none before its own end, since freeing waits for
+/// the whole GPU. The device must be current.
+class CudaArena {
+public:
+  enum Kind { OnDevice, Pinned };
+
+  CudaArena(const CudaDevice &device, Kind kind, size_t initialBytes);
+
+  std::byte *take(size_t bytes);
+  /// Lets what was taken be taken again.
+  void reset() { used = 0; }
+
+private:
+  void addBlock(size_t bytes);
+
+  const CudaDevice &device;
+  Kind kind;
+  std::vector<CudaDevice::Resource> blocks;
+  /// Of the last block.
+  size_t size = 0, used = 0;
+};
+
 /// Times consecutive stretches of a stream's work, by events between them. The
 /// device must be current.
 class Stopwatch {
@@ -76,7 +119,7 @@ public:
 private:
   const CudaDevice &device;
   void *stream;
-  std::vector<CudaDevice::Resource> events;
+  std::vector<CudaEvent> events;
 };
 
 } // namespace moe::runtime

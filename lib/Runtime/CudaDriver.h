@@ -19,6 +19,7 @@ enum : int {
   ErrorOutOfMemory = 2,
   ErrorNoDevice = 100,
   ErrorUnsupportedPTXVersion = 222,
+  ErrorNotReady = 600,
   DeviceMultiprocessors = 16,
   DeviceL2Bytes = 38,
   DeviceCapabilityMajor = 75,
@@ -36,7 +37,9 @@ enum : int {
   MapPromote256 = 3,
   MapFillZeros = 0,
   StreamNonBlocking = 1,
+  EventWithoutTime = 2,
   CaptureThreadLocal = 1,
+  NotCapturing = 0,
 };
 
 struct alignas(128) TensorMap {
@@ -82,12 +85,22 @@ struct LaunchConfig {
   X(download, cuMemcpyDtoH_v2, void *, Address, size_t)                        \
   X(fillBytes, cuMemsetD8_v2, Address, unsigned char, size_t)                  \
   X(enqueueFill, cuMemsetD32Async, Address, unsigned, size_t, Handle)          \
+  X(allocatePinned, cuMemAllocHost_v2, void **, size_t)                        \
+  X(freePinned, cuMemFreeHost, void *)                                         \
+  X(enqueueUpload, cuMemcpyHtoDAsync_v2, Address, const void *, size_t,        \
+    Handle)                                                                    \
+  X(enqueueDownload, cuMemcpyDtoHAsync_v2, void *, Address, size_t, Handle)    \
+  X(enqueueCopy, cuMemcpyDtoDAsync_v2, Address, Address, size_t, Handle)       \
+  X(createRankedStream, cuStreamCreateWithPriority, Handle *, unsigned, int)   \
+  X(enqueueWait, cuStreamWaitEvent, Handle, Handle, unsigned)                  \
+  X(getCaptureStatus, cuStreamIsCapturing, Handle, int *)                      \
   X(createStream, cuStreamCreate, Handle *, unsigned)                          \
   X(destroyStream, cuStreamDestroy_v2, Handle)                                 \
   X(synchronizeStream, cuStreamSynchronize, Handle)                            \
   X(createEvent, cuEventCreate, Handle *, unsigned)                            \
   X(destroyEvent, cuEventDestroy_v2, Handle)                                   \
   X(recordEvent, cuEventRecord, Handle, Handle)                                \
+  X(queryEvent, cuEventQuery, Handle)                                          \
   X(synchronizeEvent, cuEventSynchronize, Handle)                              \
   X(getElapsedTime, cuEventElapsedTime, float *, Handle, Handle)
 

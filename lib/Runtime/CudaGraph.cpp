@@ -1,6 +1,10 @@
 // Captures and replays CUDA graphs.
 
 #include "CudaGraph.h"
+#include "Communicator.h"
+#include "NcclTransport.h"
+
+#include <utility>
 
 using namespace moe::runtime;
 
@@ -24,19 +28,33 @@ capture(const CudaDevice &device, const std::function<void(void *)> &enqueue) {
   return device.own(graph, driver.destroyGraph);
 }
 
-MoeGraph::MoeGraph(const CudaDevice &device,
+MoeGraph::MoeGraph(const CudaDevice &device, MoeCommunicator *communicator,
+                   std::string_view name,
                    const std::function<void(void *)> &enqueue)
-    : device(device) {
+    : device(device), communicator(communicator),
+      label(concat("the exchanges in a graph of function '", name, "'")) {
   const cuda::Driver &driver = cuda::getDriver();
   driver.instantiateGraph.require(); // The newest of the functions on graphs.
   CudaDevice::Scope scope(device);
+  MoeTraffic before = communicator ? communicator->info.payload : MoeTraffic{};
+  CudaDevice::Resource graph = capture(device, enqueue);
+  if (communicator) {
+    MoeTraffic after = std::exchange(communicator->info.payload, before);
+    payload = {after.bytes - before.bytes, after.messages - before.messages};
+  }
   cuda::Handle created;
-  driver.instantiateGraph(&created, capture(device, enqueue).get(),
-                          /*flags=*/0);
+  driver.instantiateGraph(&created, graph.get(), /*flags=*/0);
   instance = device.own(created, driver.destroyInstance);
 }
 
 void MoeGraph::launch(void *stream) const {
   CudaDevice::Scope scope(device);
-  cuda::getDriver().launchInstance(instance.get(), stream);
+  if (!communicator)
+    return cuda::getDriver().launchInstance(instance.get(), stream);
+  communicator->connection.use([&](Transport &transport) {
+    cuda::getDriver().launchInstance(instance.get(), stream);
+    static_cast<NcclTransport &>(transport).watch(label, stream);
+  });
+  communicator->info.payload.bytes += payload.bytes;
+  communicator->info.payload.messages += payload.messages;
 }

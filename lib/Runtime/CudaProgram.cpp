@@ -1,9 +1,10 @@
 // Loads a module's PTX and launches its kernels.
 
 #include "CudaProgram.h"
+#include "Communicator.h"
+#include "CudaTrace.h"
 #include "Faults.h"
-
-#include <exception>
+#include "NcclTransport.h"
 
 using namespace moe::runtime;
 
@@ -95,11 +96,15 @@ static void encode(const MoeAbiTensorMap &map, const KernelSpec &kernel,
 }
 
 static cuda::Result enqueue(cuda::Handle kernel, const KernelSpec &spec,
-                            unsigned blocks, void *stream, void **parameters) {
+                            unsigned blocks, const CudaCall &call,
+                            void **parameters) {
   const cuda::Driver &driver = cuda::getDriver();
-  if (spec.start == KernelSpec::Start::After)
+  // In a graph, an early kernel could also start ahead of NCCL's, and take the
+  // multiprocessors that were left for it.
+  if (spec.start == KernelSpec::Start::After ||
+      (spec.start == KernelSpec::Start::Early && call.followsMessages))
     return driver.launch.unchecked(kernel, blocks, 1, 1, spec.threads, 1, 1,
-                                   spec.sharedBytes, stream, parameters,
+                                   spec.sharedBytes, call.stream, parameters,
                                    /*extra=*/nullptr);
   cuda::LaunchAttribute attribute{
       .id = spec.start == KernelSpec::Start::Early
@@ -109,14 +114,14 @@ static cuda::Result enqueue(cuda::Handle kernel, const KernelSpec &spec,
   cuda::LaunchConfig config{.grid = {blocks, 1, 1},
                             .block = {unsigned(spec.threads), 1, 1},
                             .sharedBytes = unsigned(spec.sharedBytes),
-                            .stream = stream,
+                            .stream = call.stream,
                             .attributes = &attribute,
                             .numAttributes = 1};
   return driver.launchWithAttributes.unchecked(&config, kernel, parameters,
                                                /*extra=*/nullptr);
 }
 
-void CudaProgram::launch(void *stream, int64_t kernel, int64_t blocks,
+void CudaProgram::launch(const CudaCall &call, int64_t kernel, int64_t blocks,
                          std::span<const MoeAbiTensorMap> maps,
                          std::span<const int64_t> arguments) const {
   constexpr size_t maxBytes = 4096;
@@ -137,36 +142,45 @@ void CudaProgram::launch(void *stream, int64_t kernel, int64_t blocks,
   for (const int64_t &argument : arguments)
     *next++ = const_cast<int64_t *>(&argument);
   if (cuda::Result result =
-          enqueue(kernels[kernel], spec, blocks, stream, parameters))
+          enqueue(kernels[kernel], spec, blocks, call, parameters))
     cuda::failWith(result, concat("launching kernel '", spec.name, "' on ",
                                   blocks, " blocks"));
 }
 
-struct CudaProgram::Call : MoeAbiCall {
+struct CudaProgram::Call : CudaCall {
   /// Unless an earlier step has failed, runs one that returns its name.
   template <typename Step>
-  void attempt(const Step &step) noexcept {
-    if (failure)
-      return;
-    try {
+  void enqueue(const Step &step) noexcept {
+    attempt([&] {
       const char *name = step();
+      followsMessages = false;
       if (observer)
         observer(name);
-    } catch (...) {
-      failure = std::current_exception();
-    }
+    });
   }
 
   const CudaProgram &program;
-  void *stream;
   const Observer &observer;
-  /// Exceptions cannot pass through generated code, so they wait here.
-  std::exception_ptr failure;
 };
 
-void CudaProgram::run(MoeAbiRun *entry, const MoeAbiCall &common, void *stream,
-                      const Observer &observer) const {
-  Call call{common, *this, stream, observer};
+static void attachTrace(CudaCall &traced, CudaTrace *trace) {
+  traced.trace = trace;
+  traced.observe = [](MoeAbiCall *base, const char *name, const int32_t *counts,
+                      int64_t experts) {
+    auto &call = *static_cast<CudaCall *>(base);
+    call.attempt([&] {
+      call.trace->endStage(name, std::span(counts, counts ? experts : 0));
+    });
+  };
+  traced.resume = [](ActiveCall &call) {
+    static_cast<CudaCall &>(call).trace->skip();
+  };
+}
+
+void CudaProgram::run(MoeAbiRun *entry, const ActiveCall &common, void *stream,
+                      const Observer &observer, CudaTrace *trace) const {
+  Call call{{common}, *this, observer};
+  call.stream = stream;
   call.faults = static_cast<MoeAbiFault *>(faults.get());
   call.multiprocessors = device.getMultiprocessors();
   call.launch = [](MoeAbiCall *base, int64_t kernel, int64_t blocks,
@@ -174,9 +188,8 @@ void CudaProgram::run(MoeAbiRun *entry, const MoeAbiCall &common, void *stream,
                    const int64_t *arguments, int64_t count) {
     Call &call = *static_cast<Call *>(base);
     if (blocks != 0)
-      call.attempt([&] {
-        call.program.launch(call.stream, kernel, blocks,
-                            std::span(maps, mapCount),
+      call.enqueue([&] {
+        call.program.launch(call, kernel, blocks, std::span(maps, mapCount),
                             std::span(arguments, count));
         return call.program.manifest.kernels[kernel].name.c_str();
       });
@@ -184,15 +197,34 @@ void CudaProgram::run(MoeAbiRun *entry, const MoeAbiCall &common, void *stream,
   call.clear = [](MoeAbiCall *base, void *data, int64_t words) {
     Call &call = *static_cast<Call *>(base);
     if (words != 0)
-      call.attempt([&] {
+      call.enqueue([&] {
         cuda::getDriver().enqueueFill(data, 0, words, call.stream);
         return "clear";
       });
   };
+  if (trace)
+    attachTrace(call, trace);
+  // A communicator on a GPU has no other kind of transport.
+  if (Transport *transport = call.getTransport())
+    static_cast<NcclTransport *>(transport)->serve(call);
   CudaDevice::Scope scope(device);
-  entry(&call);
-  if (call.failure)
-    std::rethrow_exception(call.failure);
+  call.run(entry);
+}
+
+void CudaProgram::trace(MoeAbiRun *entry, const ActiveCall &call,
+                        const MoeCall &given, MoeEventCallback *report,
+                        void *context) const {
+  CudaDevice::Scope scope(device);
+  CudaTrace trace(device, given.stream);
+  run(entry, call, given.stream, {}, &trace);
+  if (call.collectives)
+    given.communicator->connection.use([&](Transport &transport) {
+      static_cast<NcclTransport &>(transport).finish(
+          "a traced call", given.stream, Patience(transport.timeout));
+    });
+  else
+    device.synchronize(given.stream);
+  trace.report(report, context);
 }
 
 void CudaProgram::clearFaults() const {

@@ -3,9 +3,9 @@
 #ifndef MOE_RUNTIME_CUDAPROGRAM_H
 #define MOE_RUNTIME_CUDAPROGRAM_H
 
+#include "CudaCall.h"
 #include "CudaDevice.h"
 #include "Manifest.h"
-#include "moe/ModuleABI.h"
 
 #include <span>
 
@@ -26,8 +26,12 @@ public:
   }
 
   /// Completes `call` and lets `entry` enqueue its kernels on `stream`.
-  void run(MoeAbiRun *entry, const MoeAbiCall &call, void *stream,
-           const Observer &observer = {}) const;
+  void run(MoeAbiRun *entry, const ActiveCall &call, void *stream,
+           const Observer &observer = {}, CudaTrace *trace = nullptr) const;
+
+  /// As moeFunctionTrace of `given`, from which `call` was made.
+  void trace(MoeAbiRun *entry, const ActiveCall &call, const MoeCall &given,
+             MoeEventCallback *report, void *context) const;
 
   /// Waits for `stream`, then reports and clears the faults.
   void checkFaults(void *stream) const;
@@ -35,7 +39,7 @@ public:
 private:
   struct Call;
 
-  void launch(void *stream, int64_t kernel, int64_t blocks,
+  void launch(const CudaCall &call, int64_t kernel, int64_t blocks,
               std::span<const MoeAbiTensorMap> maps,
               std::span<const int64_t> arguments) const;
   void clearFaults() const;

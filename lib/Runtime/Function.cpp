@@ -354,8 +354,9 @@ void MoeFunction::trace(const MoeCall &call, MoeEventCallback *report,
   withChecked(call, [&](CheckedCall &checked) {
     required(report, "report");
     if (checked.program)
-      fail(MoeUnsupported, "a call on CUDA cannot be traced");
-    traceOnHost(runEntry, checked.abiCall, &checked.memory, report, context);
+      checked.program->trace(runEntry, checked.abiCall, call, report, context);
+    else
+      traceOnHost(runEntry, checked.abiCall, &checked.memory, report, context);
   });
 }
 
@@ -364,9 +365,10 @@ MoeGraph MoeFunction::capture(const MoeCall &call) const {
     const CudaProgram &program = checked.requireProgram("captured");
     if (checked.abiCall.collectives)
       checked.abiCall.collectives->prepareCapture();
-    return MoeGraph(program.getDevice(), [&](void *stream) {
-      program.run(runEntry, checked.abiCall, stream);
-    });
+    return MoeGraph(
+        program.getDevice(), spec.collectives ? call.communicator : nullptr,
+        spec.name,
+        [&](void *stream) { program.run(runEntry, checked.abiCall, stream); });
   });
 }
 

@@ -1,5 +1,5 @@
 # Modules written by hand, which test the runtime apart from the compiler.
-foreach(name CPUModule CudaModule HopperModule RanksModule)
+foreach(name CPUModule CudaModule HopperModule NcclModule RanksModule)
   add_library(${name} MODULE Inputs/${name}.c)
   target_include_directories(${name} PRIVATE ${PROJECT_SOURCE_DIR}/include)
   set_target_properties(${name} PROPERTIES
@@ -52,6 +52,12 @@ add_test(NAME Runtime.HopperStarts COMMAND moe-emulate --arch sm_90a --trace /de
   $<TARGET_FILE:HopperRuntimeTest> --gtest_filter=*PassesTensorMaps*)
 set_tests_properties(Runtime.HopperStarts PROPERTIES
   PASS_REGULAR_EXPRESSION "shared=0\n.*shared=0 dependent\n.*shared=0 cooperative\n")
+
+# test_nccl.py starts its ranks.
+add_runtime_test(NcclRuntimeTest NcclModule
+  NcclTest.cpp
+  ${PROJECT_SOURCE_DIR}/lib/Runtime/CudaDriver.cpp
+  ${PROJECT_SOURCE_DIR}/lib/Runtime/NcclLibrary.cpp)
 
 # Compiles only if the runtime's own declarations agree with NVIDIA's header.
 find_path(CUDA_INCLUDE_DIR cuda.h HINTS /usr/local/cuda/include)

@@ -1,5 +1,5 @@
-// Checks the runtime's declarations of the CUDA driver against cuda.h, on a
-// machine that has it.
+// Checks the runtime's declarations of the CUDA driver against cuda.h, and of
+// NCCL against nccl.h, on a machine that has them.
 
 #if __has_include(<cuda.h>)
 
@@ -91,5 +91,57 @@ static_assert(MapPromote256 == int(CU_TENSOR_MAP_L2_PROMOTION_L2_256B));
 static_assert(MapFillZeros == int(CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE));
 static_assert(StreamNonBlocking == int(CU_STREAM_NON_BLOCKING));
 static_assert(CaptureThreadLocal == int(CU_STREAM_CAPTURE_MODE_THREAD_LOCAL));
+static_assert(NotCapturing == int(CU_STREAM_CAPTURE_STATUS_NONE));
+static_assert(EventWithoutTime == int(CU_EVENT_DISABLE_TIMING));
+static_assert(ErrorNotReady == int(CUDA_ERROR_NOT_READY));
 
+#if __has_include(<nccl.h>)
+
+#include "Runtime/NcclLibrary.h"
+
+#include <nccl.h>
+
+namespace moe::runtime::nccl {
+
+template <typename Ours, typename Theirs>
+constexpr bool passesAs =
+    agrees<Ours, Theirs>() ||
+    (std::is_same_v<Ours, UniqueId> && std::is_same_v<Theirs, ncclUniqueId>) ||
+    (std::is_same_v<Ours, UniqueId *> &&
+     std::is_same_v<Theirs, ncclUniqueId *>) ||
+    (std::is_same_v<Ours, Config *> && std::is_same_v<Theirs, ncclConfig_t *>);
+
+template <typename Our, typename... Ours, typename Their, typename... Theirs>
+constexpr bool agree(Our (*)(Ours...), Their (*)(Theirs...)) {
+  return passesAs<Our, Their> && (passesAs<Ours, Theirs> && ...);
+}
+
+#define MOE_CHECK_NCCL(member, symbol, ...)                                    \
+  static_assert(agree(decltype(Library::member)(), decltype (&symbol)()));
+MOE_NCCL_FUNCTIONS(MOE_CHECK_NCCL)
+
+static_assert(canStandFor<UniqueId, ncclUniqueId>);
+static_assert(sizeof(Config) <= sizeof(ncclConfig_t));
+constexpr ncclConfig_t defaults = NCCL_CONFIG_INITIALIZER;
+static_assert(Config{}.magic == defaults.magic);
+
+#define MOE_CHECK_OPTION(ours, theirs)                                         \
+  static_assert(offsetof(Config, ours) == offsetof(ncclConfig_t, theirs))
+MOE_CHECK_OPTION(size, size);
+MOE_CHECK_OPTION(magic, magic);
+MOE_CHECK_OPTION(version, version);
+MOE_CHECK_OPTION(blocking, blocking);
+MOE_CHECK_OPTION(clusterSize, cgaClusterSize);
+MOE_CHECK_OPTION(minBlocks, minCTAs);
+MOE_CHECK_OPTION(maxBlocks, maxCTAs);
+MOE_CHECK_OPTION(network, netName);
+MOE_CHECK_OPTION(sharesWithSplits, splitShare);
+
+static_assert(Success == int(ncclSuccess));
+static_assert(InProgress == int(ncclInProgress));
+static_assert(Int8 == int(ncclInt8));
+
+} // namespace moe::runtime::nccl
+
+#endif
 #endif
