@@ -3,6 +3,8 @@
 #include "Execution.h"
 #include "Host.h"
 
+#include "moe/Checkpoint/Files.h"
+
 using namespace llvm;
 using namespace moe;
 
@@ -53,12 +55,10 @@ void Execution::planArguments() {
   }
 }
 
-Expected<int64_t> Execution::chooseReceiveRows() {
-  if (options.receiveRows || getTeam().getSize() == 1)
-    return options.receiveRows.value_or(0);
+Expected<int64_t> Execution::findWorstReceiveRows() {
+  if (getTeam().getSize() == 1)
+    return 0;
   if (Error error = plan(/*receiveRows=*/0).takeError())
-    return error;
-  if (Error error = getTeam().agree())
     return error;
   // The later functions of a step have the first one's exchanges.
   int64_t rows;
@@ -93,31 +93,38 @@ Expected<SmallVector<Tensor *>> Execution::plan(int64_t rows) {
   return all;
 }
 
+/// For a lack of memory, to which room for `rows` has added.
+static Error suggestLowerBound(Error error, int64_t rows) {
+  if (rows == 0)
+    return error;
+  return makeError("{0}; it makes room for {1} received rows, which "
+                   "--receive-rows can lower",
+                   toString(std::move(error)), rows);
+}
+
 Error Execution::prepareCalls(MutableArrayRef<Tensor> others) {
-  int64_t bound;
-  if (Error error = chooseReceiveRows().moveInto(bound))
+  int64_t worst;
+  if (Error error = findWorstReceiveRows().moveInto(worst))
     return error;
-  // A host gives memory only where it is touched. The bound allows for all rows
-  // going to each rank, but the ranks share them.
-  bool isLazy =
-      layer->getDevice().device_type == kDLCPU && !options.receiveRows;
-  SmallVector<Tensor *> all;
-  if (Error error =
-          plan(isLazy ? divideCeil(bound, getTeam().getSize()) : bound)
-              .moveInto(all))
+  int64_t bound = options.receiveRows.value_or(worst), paidRows = bound;
+  // A host gives memory only where it is touched, and the rows that could all
+  // go to any one rank are shared among them.
+  if (layer->getDevice().device_type == kDLCPU && !options.poison)
+    paidRows = std::min(
+        bound, divideCeilSigned(worst, layer->getGrid().countShards()));
+  SmallVector<Tensor *> own, given(make_pointer_range(others));
+  if (Error error = plan(paidRows).moveInto(own))
     return error;
-  SmallVector<Tensor *> given(make_pointer_range(others));
   if (Error error =
           checkSharedMemory(getTeam(), layer->getDevice(),
-                            SaturatingAdd(countBytes(all), countBytes(given))))
-    return error;
+                            SaturatingAdd(countBytes(own), countBytes(given))))
+    return suggestLowerBound(std::move(error), paidRows == bound ? bound : 0);
 
-  if (Error error =
-          receiveRows == bound ? Error::success() : plan(bound).moveInto(all))
+  if (Error error = plan(bound).moveInto(own))
     return error;
-  for (Tensor *tensor : concat<Tensor *>(all, given))
+  for (Tensor *tensor : concat<Tensor *>(own, given))
     if (Error error = tensor->allocate())
-      return error;
+      return suggestLowerBound(std::move(error), bound);
   updateCalls();
   if (options.poison)
     if (Error error = workspace->poison())

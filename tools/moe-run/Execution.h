@@ -104,7 +104,7 @@ private:
         bindings(firstBindings), loader(options.threads) {}
 
   void planArguments();
-  llvm::Expected<int64_t> chooseReceiveRows();
+  llvm::Expected<int64_t> findWorstReceiveRows();
   /// Sizes the results and the workspace, and returns those that need memory.
   llvm::Expected<llvm::SmallVector<Tensor *>> plan(int64_t receiveRows);
   /// Sizes and allocates the results and the workspace, along with `others`.
