@@ -11,6 +11,7 @@ import numpy as np
 import pytest
 import tiny_models
 import torch
+from grids import Grid
 from model_cases import CASES, Case
 from safetensors.torch import load_file, save_file
 
@@ -32,10 +33,10 @@ class Saved:
         stack = ["--stack", self.case.stack] if self.case.stack else []
         return ["--layer", self.case.layer if layer is None else layer, *stack]
 
-    def check(self, tool, moe_run, folder, *options, dtype=None):
+    def check(self, tool, moe_run, folder, *options, dtype=None, grid=()):
         dtype = dtype or self.case.dtype
         layer = tool("moe-import", folder, *self.options(), *options).stdout
-        y = moe_run(layer, {"x": self.x.astype(dtype)}, weights=folder)["y"]
+        y = moe_run(layer, {"x": self.x.astype(dtype)}, *grid, weights=folder)["y"]
         assert y.dtype == dtype
         tolerance = TOLERANCES[dtype] * np.abs(self.y).max()
         np.testing.assert_allclose(y.astype(np.float32), self.y, rtol=0, atol=tolerance)
@@ -69,6 +70,21 @@ def saved(tmp_path_factory):
 )
 def test_block_matches_transformers(name, saved, tool, moe_run):
     saved(name).check(tool, moe_run, saved(name).folder)
+
+
+@pytest.mark.parametrize(
+    ("name", "target", "grid"),
+    [
+        ("dbrx", "cpu", Grid(2, 2)),
+        ("deepseek_v3", "cpu", Grid(3)),
+        ("gpt_oss-bf16", "cpu", Grid(1, 2)),
+        ("llama4", "cpu", Grid(2, fixed=TOKENS)),
+        ("nemotron_h-latent", "cpu", Grid(1, 2, sequence=True)),
+    ],
+    ids=str,
+)
+def test_block_on_many_ranks_matches_transformers(name, grid, saved, tool, launcher):
+    saved(name).check(tool, launcher.on(grid.ranks), saved(name).folder, grid=grid.options)
 
 
 def test_every_model_type_has_a_case(tool):

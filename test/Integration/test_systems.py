@@ -119,10 +119,33 @@ class System(Writer):
         operands = map(self.get, ["input", "weight", "counts", "bias"])
         return self.finish(output=self.expert_matmul(*operands))
 
+    def tensor_parallel_mlp(self):
+        x = self.get("input")
+        products = [self.linear(x, weight, None) for weight in ("w1", "w3")]
+        hidden = self.map(lambda gate, up: ACTIVATIONS["silu"](gate) * up, "f32", *products)
+        return self.finish(output=self.linear(hidden, "w2", None))
+
+
+def join(key, first, second, kind):
+    """What two ranks hold of a tensor, as moe-run takes and gives it."""
+    if kind == "tensor_parallel_mlp":
+        axis = {"w1": 0, "w3": 0, "w2": 1}.get(key.removeprefix("expected.grad."))
+        return first if axis is None else np.concatenate([first, second], axis)
+    if key.endswith("gate_weight"):
+        return first + second if "grad" in key else first
+    if key == "expected.l_aux":
+        return np.stack([first, second], axis=1)
+    return (np.stack if key == "expected.exp_counts" else np.concatenate)([first, second])
+
 
 def load(name):
     """Tokens become rows, whatever their axes."""
     tensors = load_file(GOLDEN / f"{name}.safetensors")
+    if "ranks" in CASES[name]:
+        tensors = {
+            key: join(key, tensors[f"rank0.{key}"], tensors[f"rank1.{key}"], CASES[name]["kind"])
+            for key in {key.partition(".")[2] for key in tensors}
+        }
     for key in tensors.keys() & {"input", "grad_output", "expected.output", "expected.grad.input"}:
         tensors[key] = tensors[key].reshape(-1, tensors[key].shape[-1])
     return tensors
@@ -147,15 +170,13 @@ def find_expectations(tensors, semantics):
     return expected, set()
 
 
-@pytest.mark.parametrize("name", CASES)
-def test_golden_system(moe_run, name):
+def check_case(moe_run, name, *options):
     case, tensors = CASES[name], load(name)
     system = System(case, tensors)
-    ir = system.layer() if case["kind"] == "layer" else system.grouped_linear()
+    ir = getattr(system, case["kind"])()
     inputs = {name: tensors[name] for name in system.arguments}
     expected, unbound = find_expectations(tensors, system.semantics)
     wanted = {key for key in expected.keys() - unbound if key.startswith("grad.")}
-    options = []
     if wanted:
         fed = {"output": tensors["grad_output"]}
         for result, weight in [("l_aux", "balance_grad_weight"), ("z_loss", "z_weight")]:
@@ -163,7 +184,7 @@ def test_golden_system(moe_run, name):
                 fed[result] = np.float32(system.semantics[weight])
         inputs |= {f"grad.{result}": gradient for result, gradient in fed.items()}
         arguments = ",".join(key.removeprefix("grad.") for key in sorted(wanted))
-        options = [f"--grad={arguments}", "--grad-of", ",".join(fed)]
+        options += (f"--grad={arguments}", "--grad-of", ",".join(fed))
     results = moe_run(ir, inputs, *options)
     assert wanted <= results.keys()
     for key in results.keys() - unbound:
@@ -172,6 +193,29 @@ def test_golden_system(moe_run, name):
             assert_array_equal(results[key], expected[key], key)
         else:
             assert_allclose(results[key], expected[key], rtol=1e-4, atol=2e-5, err_msg=key)
+
+
+@pytest.mark.parametrize("name", [name for name in CASES if "ranks" not in CASES[name]])
+def test_golden_system(moe_run, name):
+    check_case(moe_run, name)
+
+
+@pytest.mark.parametrize(
+    ("name", "target", "options"),
+    [
+        ("mindspeed_top2_ep2", "cpu", "--expert-parallel 2"),
+        ("deepspeed_top2_ep2_no_drop", "cpu", "--expert-parallel 2"),
+        ("mindspeed_mixtral_mlp_tp2", "cpu", "--tensor-parallel 2 --recompute activation"),
+        ("mindspeed_mixtral_mlp_tp2", "cuda", "--tensor-parallel 2 --sequence-parallel"),
+        (
+            "mindspeed_top2_ep2_pipelined",
+            "cuda",
+            "--expert-parallel 2 --pipeline-chunks 2 --pipeline-groups 3",
+        ),
+    ],
+)
+def test_golden_system_on_two_ranks(launcher, name, options):
+    check_case(launcher.on(2), name, *options.split())
 
 
 def test_golden_sinkhorn_makes_the_same_passes(moe_run):

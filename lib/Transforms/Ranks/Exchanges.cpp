@@ -9,6 +9,8 @@
 using namespace mlir;
 using namespace moe;
 
+static bool areDistinct(Value ids) { return ids.getDefiningOp<TopKOp>(); }
+
 namespace {
 class Mover {
 public:
@@ -18,21 +20,23 @@ public:
         b(route.getLoc(), route), k(route.getIds().getType().getDimSize(1)),
         ranks(to.owners * to.slices),
         localExperts(int64_t(route.getExperts()) / to.owners),
-        choices(std::min(k, to.owners) * to.slices) {}
+        choices(std::min(k, to.owners) * to.slices),
+        columns(areDistinct(ids) ? std::min(k, localExperts) : k) {}
 
   LogicalResult checkSizes();
   void move();
 
 private:
+  enum class Payload { Tokens, Weights };
+
   Value getOwner(Value id) {
     return b.select(b.isPresent(id), b.divide(id, b.i32(localExperts)), id);
   }
   Value remainder(Value value, int64_t divisor) {
     return arith::RemSIOp::create(b, value, b.i32(divisor));
   }
-  Value mapPerToken(int64_t columns, GenericBuilder::Inputs inputs,
-                    GenericBuilder::Body body) {
-    return b.map({b.size(ids, 0), b.getIndexAttr(columns)}, b.getI32Type(),
+  Value mapPerChoice(GenericBuilder::Inputs inputs, GenericBuilder::Body body) {
+    return b.map({b.size(ids, 0), b.getIndexAttr(choices)}, b.getI32Type(),
                  inputs, body);
   }
 
@@ -40,8 +44,9 @@ private:
   void planRagged(Value keys);
   void planFixed(Value keys);
   Value buildLocalIds(Value keys);
+  Value compact(Value perRoute);
   Value exchange(Value rows, bool back);
-  Value send(Value tensor, Type element);
+  Value send(Value tensor, Payload payload);
   void resizeRows();
   void limitTokens();
 
@@ -51,7 +56,9 @@ private:
   Value ids;
   func::FuncOp function;
   GenericBuilder b;
-  int64_t k, ranks, localExperts, choices;
+  int64_t k, ranks, localExperts;
+  /// The most ranks that a token goes to, and its most routes on one of them.
+  int64_t choices, columns;
 
   /// The sort by destination. A fixed-size exchange has none.
   RouteOp outward;
@@ -59,8 +66,10 @@ private:
   Value origins;
   /// [T, choices]: each token's sent rows.
   Value slots;
+  /// [sent rows, k]: see `buildLocalIds`.
+  Value localIds;
   Operation *lastSend = nullptr;
-  DenseMap<std::pair<Value, Type>, Value> received;
+  DenseMap<std::pair<Value, Payload>, Value> received;
 };
 } // namespace
 
@@ -103,7 +112,7 @@ Value Mover::buildKeys() {
         Value order = b.add(first, b.toI32(b.position(2)));
         return b.select(isThere, order, b.i32(INT32_MAX));
       });
-  return mapPerToken(choices, {}, [&](ValueRange) {
+  return mapPerChoice({}, [&](ValueRange) {
     Value place = b.toI32(b.position(1));
     Value column = b.divide(place, b.i32(to.slices));
     Value order = b.at(least, {b.position(0), column});
@@ -134,7 +143,7 @@ void Mover::planFixed(Value keys) {
                     Value tokens = b.createOrFold<tensor::DimOp>(ids, 0);
                     return b.select(b.less(b.toIndex(t), tokens), t, b.i32(-1));
                   });
-  slots = mapPerToken(choices, {keys}, [&](ValueRange in) {
+  slots = mapPerChoice({keys}, [&](ValueRange in) {
     Value t = b.toI32(b.position(0)), size = b.i32(to.fixedTokens);
     Value row = b.add(b.multiply(getOwner(in[0]), size), t);
     Value slot = b.select(b.isPresent(in[0]), row, b.i32(-1));
@@ -175,6 +184,23 @@ Value Mover::buildLocalIds(Value keys) {
                });
 }
 
+/// If a rank has fewer experts than a token has routes, a column for each of
+/// them is enough. The buffers there shrink alike.
+Value Mover::compact(Value perRoute) {
+  if (columns == k)
+    return perRoute;
+  TypedAttr zero = b.getZeroAttr(getElementTypeOrSelf(perRoute));
+  return b.reduce({b.size(perRoute, 0), b.getIndexAttr(columns)},
+                  isa<FloatAttr>(zero) ? arith::AtomicRMWKind::addf
+                                       : arith::AtomicRMWKind::addi,
+                  zero, {{localIds, {0, 2}}, {perRoute, {0, 2}}},
+                  [&](ValueRange in) {
+                    Value column = b.toI32(b.position(1));
+                    Value isOwn = b.equal(in[0], b.add(column, b.i32(1)));
+                    return b.select(isOwn, in[1], b.constant(zero));
+                  });
+}
+
 Value Mover::exchange(Value rows, bool back) {
   Value counts = outward ? outward.getCounts() : Value(), size;
   if (outward && back)
@@ -187,21 +213,22 @@ Value Mover::exchange(Value rows, bool back) {
 }
 
 /// Sends the tokens' rows of `tensor`, if there is one, as soon as it exists.
-Value Mover::send(Value tensor, Type element) {
+Value Mover::send(Value tensor, Payload payload) {
   if (!tensor)
     return nullptr;
-  Value &result = received[{tensor, element}];
+  Value &result = received[{tensor, payload}];
   if (result)
     return result;
   Operation *producer = tensor.getDefiningOp();
   b.setInsertionPointAfter(
       producer && lastSend->isBeforeInBlock(producer) ? producer : lastSend);
-  if (getElementTypeOrSelf(tensor) != element)
-    tensor = b.convertAll(tensor, element);
+  bool isWeights = payload == Payload::Weights;
+  if (isWeights && !getElementTypeOrSelf(tensor).isF32())
+    tensor = b.convertAll(tensor, b.getF32Type());
   Value rows =
       outward ? Value(GatherOp::create(b, tensor, origins, nullptr, choices))
               : Value(CombineOp::create(b, tensor, origins, nullptr));
-  return result = exchange(rows, /*back=*/false);
+  return result = exchange(isWeights ? compact(rows) : rows, /*back=*/false);
 }
 
 /// Gives the section's tensors rows for the routes of received tokens.
@@ -213,10 +240,11 @@ void Mover::resizeRows() {
   // Some of them are made before the route.
   b.setInsertionPointToStart(&function.front());
   for (auto [axis, factor] : llvm::zip_equal(section.rows.getAxes(), factors)) {
-    OpFoldResult size = b.getIndexAttr(ranks * to.fixedTokens * k * factor);
+    OpFoldResult size =
+        b.getIndexAttr(ranks * to.fixedTokens * columns * factor);
     if (outward) {
       Value bound = ReceiveBoundOp::create(b);
-      size = b.multiply(bound, b.index(k * factor));
+      size = b.multiply(bound, b.index(columns * factor));
     }
     resize(axis, size);
   }
@@ -242,12 +270,14 @@ void Mover::limitTokens() {
 void Mover::move() {
   Value keys = buildKeys();
   to.fixedTokens ? planFixed(keys) : planRagged(keys);
-  Value raised = exchange(buildLocalIds(keys), /*back=*/false);
-  Value localIds =
+  localIds = buildLocalIds(keys);
+  Value raised = exchange(compact(localIds), /*back=*/false);
+  Value ownIds =
       b.map(b.sizes(raised), b.getI32Type(), {raised},
             [&](ValueRange in) { return b.subtract(in[0], b.i32(1)); });
-  auto inward = RouteOp::create(b, localIds, localExperts, /*by_choice=*/false,
-                                to.sparsity);
+  auto inward =
+      RouteOp::create(b, ownIds, localExperts, /*by_choice=*/false,
+                      std::max<int64_t>(to.sparsity * columns / k, 1));
   resizeRows();
 
   for (Operation *op : section.ops) {
@@ -255,13 +285,14 @@ void Mover::move() {
     if (auto product = dyn_cast<ExpertMatmulOp>(op)) {
       product.getCountsMutable().assign(inward.getCounts());
     } else if (auto gather = dyn_cast<GatherOp>(op)) {
-      Value x = send(gather.getX(), gather.getType().getElementType());
+      Value x = send(gather.getX(), Payload::Tokens);
       gather.getXMutable().assign(x);
+      gather.setK(columns);
       gather.getSourcesMutable().assign(inward.getSources());
-      if (Value weights = send(gather.getWeights(), b.getF32Type()))
+      if (Value weights = send(gather.getWeights(), Payload::Weights))
         gather.getWeightsMutable().assign(weights);
     } else if (auto combine = dyn_cast<CombineOp>(op)) {
-      Value weights = send(combine.getWeights(), b.getF32Type());
+      Value weights = send(combine.getWeights(), Payload::Weights);
       b.setInsertionPoint(combine);
       Value sums =
           CombineOp::create(b, combine.getRows(), inward.getSlots(), weights);
