@@ -34,8 +34,7 @@ static Value getCheckedBound(Value indices) {
   return check ? check.getBound() : nullptr;
 }
 
-/// If `ids` is another tensor with some routes emptied, returns that tensor.
-static Value getIdsBeforeDrops(Value ids) {
+Value moe::getIdsBeforeDrops(Value ids) {
   Value element = getYieldedElement(ids);
   auto select = element ? element.getDefiningOp<arith::SelectOp>() : nullptr;
   if (!select || getConstantIntValue(select.getFalseValue()) != -1)

@@ -27,6 +27,9 @@ mlir::Value emitMask(GenericBuilder &b, mlir::Value rows, mlir::Value mask,
 mlir::Value emitIdCheck(GenericBuilder &b, mlir::Value ids, int64_t experts,
                         GenericBuilder::Sizes sizes);
 
+/// If `ids` is another tensor with some routes emptied, returns that tensor.
+mlir::Value getIdsBeforeDrops(mlir::Value ids);
+
 /// Erases each `moe.detach` and `moe.fan_out`, once no gradient is left to
 /// derive.
 void removeGradientMarks(mlir::Operation *root);
