@@ -30,12 +30,13 @@ MOE_FALLIBLE MoeStatus moeCommunicatorCreate(DLDeviceType deviceType,
                                              double timeoutSeconds,
                                              MoeCommunicator **out);
 
-/// For the CPU, on a duplicate of the MPI_Comm that `comm` points to.
+/// For the CPU, on a duplicate of Open MPI's MPI_Comm that `comm` points to.
 MOE_FALLIBLE MoeStatus moeCommunicatorCreateFromMpi(const void *comm,
                                                     double timeoutSeconds,
                                                     MoeCommunicator **out);
 
-/// For CUDA, on an ncclComm_t, which must outlive the communicator.
+/// For CUDA, on a split of an ncclComm_t, which no other thread may use
+/// meanwhile.
 MOE_FALLIBLE MoeStatus moeCommunicatorCreateFromNccl(void *comm,
                                                      double timeoutSeconds,
                                                      MoeCommunicator **out);
@@ -64,6 +65,7 @@ MOE_FALLIBLE MoeStatus moeCommunicatorCreateFromTransport(
     MoeCommunicator **out);
 
 /// Never blocks for longer than the timeout, and not at all after a failure.
+/// Graphs that use the communicator must be destroyed first.
 MOE_API void moeCommunicatorDestroy(MoeCommunicator *communicator);
 
 //===----------------------------------------------------------------------===//

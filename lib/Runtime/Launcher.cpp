@@ -53,6 +53,9 @@ std::optional<Launcher> Launcher::find() {
       found = outer;
       if (found && std::getenv("TORCHELASTIC_RUN_ID"))
         break;
+    } else if (outer && found->kind == Torchrun &&
+               outer->ranks > found->ranks) {
+      found = outer; // A container's variables, which all ranks have inherited.
     } else if (outer && outer->rank == found->rank &&
                outer->ranks == found->ranks) {
       // Scripts often copy the real launcher's numbers to torchrun's names.

@@ -23,7 +23,7 @@ from harness import REAL_GPU
 from ir_builder import DTYPES
 
 CPU, CUDA = 1, 2
-INVALID_ARGUMENT, DATA_FAULT = 1, 6
+INVALID_ARGUMENT, DATA_FAULT, RECEIVE_BOUND_EXCEEDED, COMMUNICATION_ERROR = 1, 6, 8, 9
 TYPE_CODES = {"i": 0, "u": 1, "f": 2, "V": 4}  # DLPack's, by numpy's kinds; bfloat16 is a V.
 
 
@@ -156,6 +156,7 @@ class Module:
         library.moeModuleGetInfo.restype = POINTER(ModuleInfo)
         library.moeFunctionGetInfo.restype = POINTER(FunctionInfo)
         self.module = c_void_p()
+        self.call_fields = {}
         self.api("moeModuleLoad", bytes(path), byref(self.module))
         info = library.moeModuleGetInfo(self.module)[0]
         self.device = Device(info.device_type, 0)
@@ -241,7 +242,9 @@ class Module:
     def start_call(self, buffers, threads):
         """A call with its arguments, and the size of its workspace."""
         tensors = [self.describe(buffers[name]) for name in self.arguments]
-        call = Call((DLTensor * len(tensors))(*tensors), len(tensors), threads=threads)
+        call = Call(
+            (DLTensor * len(tensors))(*tensors), len(tensors), threads=threads, **self.call_fields
+        )
         size = c_size_t()
         self.api("moeFunctionGetWorkspaceSize", self.function, byref(call), byref(size))
         call.workspace_bytes = size.value

@@ -18,6 +18,7 @@ function(add_runtime_test name module)
 endfunction()
 
 add_runtime_test(RuntimeTest CPUModule
+  Allocations.cpp
   CallTest.cpp
   LoadTest.cpp
   ParallelLoopTest.cpp
@@ -34,7 +35,17 @@ add_runtime_test(RanksTest RanksModule
   ${PROJECT_SOURCE_DIR}/lib/Runtime/Layout.cpp)
 add_test(NAME Runtime.Ranks COMMAND RanksTest)
 
-add_runtime_test(MpiTest RanksModule MpiTest.cpp)
+# test_mpi.py starts these.
+add_runtime_test(MpiTest RanksModule Allocations.cpp MpiTest.cpp)
+find_path(OPEN_MPI_INCLUDE_DIR mpi.h NO_DEFAULT_PATH
+  PATHS /usr/include/${CMAKE_LIBRARY_ARCHITECTURE}/openmpi)
+find_library(OPEN_MPI_LIBRARY libmpi.so.40)
+if(OPEN_MPI_INCLUDE_DIR AND OPEN_MPI_LIBRARY)
+  add_runtime_test(OwnMpiTest RanksModule OwnMpiTest.cpp)
+  target_include_directories(OwnMpiTest SYSTEM PRIVATE ${OPEN_MPI_INCLUDE_DIR})
+  target_compile_definitions(OwnMpiTest PRIVATE OMPI_SKIP_MPICXX)
+  target_link_libraries(OwnMpiTest PRIVATE ${OPEN_MPI_LIBRARY})
+endif()
 
 add_runtime_test(CudaRuntimeTest CudaModule CudaTest.cpp)
 add_test(NAME Runtime.Cuda

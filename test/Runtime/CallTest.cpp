@@ -1,8 +1,8 @@
 // Calls on the CPU, and the checks that come before them.
 
+#include "Allocations.h"
 #include "Support.h"
 
-#include <atomic>
 #include <numeric>
 #include <sys/mman.h>
 #include <thread>
@@ -70,14 +70,6 @@ TEST_F(Call, RunsOnSeveralThreadsAtOnce) {
       }
     });
 }
-
-static std::atomic<int> allocations;
-void *operator new(size_t bytes) {
-  ++allocations;
-  return malloc(bytes);
-}
-void operator delete(void *memory) noexcept { free(memory); }
-void operator delete(void *memory, size_t) noexcept { free(memory); }
 
 TEST_F(Call, AllocatesNothing) {
   int before = allocations;

@@ -1,8 +1,10 @@
 // Two ranks under mpirun, in a program that knows nothing of MPI.
 
+#include "Allocations.h"
 #include "RankCall.h"
 
 #include <chrono>
+#include <dlfcn.h>
 #include <sys/mman.h>
 #include <thread>
 #include <unistd.h>
@@ -58,6 +60,18 @@ TEST_F(Mpi, RunsCallsAndSharesErrors) {
   EXPECT_EQ(call.y, expected);
 }
 
+TEST_F(Mpi, AllocatesNothingInLaterCalls) {
+  RankCall call(communicator, "visit");
+  call.route({1, 2, 3, 4});
+  const MoeCall *prepared = call.prepare();
+  ASSERT_OK(moeFunctionRun(call.loaded.function, prepared));
+  int before = allocations;
+  for (int i = 0; i < 20; ++i)
+    ASSERT_EQ(moeFunctionRun(call.loaded.function, prepared), nullptr);
+  // The helper thread starts when a group first outlasts its `groupEnd`.
+  EXPECT_LE(allocations, before + 1);
+}
+
 TEST_F(Mpi, MovesLongMessagesWhileKernelsRun) {
   constexpr int32_t rows = 1 << 20;
   RankCall call(communicator, "visit");
@@ -89,4 +103,24 @@ TEST_F(Mpi, MovesMoreThanTwoGigabytes) {
                                     rank));
   EXPECT_EQ(*memory.data, 'a');
   EXPECT_EQ(*last, 'z');
+}
+
+/// For any way of starting it: says what became of this process.
+TEST(Launch, Joins) {
+  MoeCommunicator *communicator;
+  int rank = -1, ranks = -1;
+  auto [code, message] = take(moeCommunicatorCreate(kDLCPU, 2, &communicator));
+  if (code) {
+    EXPECT_EQ(communicator, nullptr);
+    std::cout << "refused: " + message + "\n";
+    return;
+  }
+  ASSERT_OK(moeGetLaunchedRanks(&rank, &ranks));
+  EXPECT_EQ(moeCommunicatorGetInfo(communicator)->rank, rank);
+  EXPECT_EQ(moeCommunicatorGetInfo(communicator)->ranks, ranks);
+  ASSERT_OK(moeCommunicatorAgree(communicator, nullptr));
+  moeCommunicatorDestroy(communicator);
+  bool hasMpi = dlopen("libmpi.so.40", RTLD_NOW | RTLD_NOLOAD);
+  std::cout << "rank " + std::to_string(rank) + " of " + std::to_string(ranks) +
+                   (hasMpi ? " with MPI\n" : " without MPI\n");
 }
