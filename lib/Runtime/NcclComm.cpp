@@ -5,6 +5,7 @@
 #include <algorithm>
 #include <bit>
 #include <future>
+#include <mutex>
 #include <thread>
 #include <utility>
 
@@ -45,6 +46,23 @@ static auto startDetached(const CudaDevice &device, Work work) {
 template <typename T>
 static bool endsWithin(const std::future<T> &result, double seconds) {
   return result.wait_for(Seconds(seconds)) == std::future_status::ready;
+}
+
+/// A thread that was waiting for a graph goes on when that is destroyed, which
+/// may be just before the libraries that it runs in are.
+static void awaitAtExit(std::future<void> result) {
+  static struct Stragglers {
+    ~Stragglers() {
+      Patience patience(NcclComm::graceSeconds);
+      for (const std::future<void> &each : results)
+        endsWithin(each, patience.getSecondsLeft());
+    }
+
+    std::mutex mutex;
+    std::vector<std::future<void>> results;
+  } stragglers;
+  std::lock_guard lock(stragglers.mutex);
+  stragglers.results.push_back(std::move(result));
 }
 
 int NcclComm::countBlocks(const CudaDevice &device) {
@@ -136,15 +154,15 @@ void NcclComm::end(Ending ending, double seconds,
     return;
   try {
     const nccl::Library &library = nccl::getLibrary();
-    endsWithin(startDetached(device,
-                             [function = ending == Abort ? library.abort
-                                                         : library.destroy,
-                              ended = std::exchange(handle, nullptr),
-                              held = std::move(usedByKernels)]() mutable {
-                               function(ended);
-                               held.reset();
-                             }),
-               seconds);
+    std::future<void> result = startDetached(
+        device, [function = ending == Abort ? library.abort : library.destroy,
+                 ended = std::exchange(handle, nullptr),
+                 held = std::move(usedByKernels)]() mutable {
+          function(ended);
+          held.reset();
+        });
+    if (!endsWithin(result, seconds))
+      awaitAtExit(std::move(result));
   } catch (...) {
     // With no thread to be had, leaking it is better than blocking.
   }

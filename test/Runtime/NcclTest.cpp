@@ -20,6 +20,9 @@ namespace {
 using Numbers = std::vector<int32_t>;
 using Graph = std::unique_ptr<MoeGraph, void (*)(MoeGraph *)>;
 
+/// Over a network, a send ends before a thread of NCCL has passed its bytes on.
+void letMessagesArrive() { usleep(200000); }
+
 struct Nccl : testing::Test, LoadedModule {
   void SetUp() override { join(/*timeout=*/40); }
 
@@ -147,6 +150,7 @@ struct NcclDeath : Nccl {
     prepareFixed(1);
     ASSERT_OK(run());
     expectResult();
+    letMessagesArrive();
     if (rank == ranks - 1)
       std::raise(SIGKILL);
   }
@@ -374,6 +378,7 @@ TEST_F(Nccl, EndsWhenItRefusesACallThatOthersNoLongerWaitFor) {
   call.workspaceBytes = 2048;
   ASSERT_OK(run());
   expectResult();
+  letMessagesArrive();
   call.workspaceBytes = 0;
   EXPECT_FAILS(run(), MoeInvalidArgument, "the workspace has 0 bytes");
   EXPECT_FAILS(synchronize(), MoeCommunicationError, "can only be destroyed");
