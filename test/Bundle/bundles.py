@@ -28,9 +28,10 @@ def assemble(folder, scripts):
     return root
 
 
-def run(bundle, *arguments, status, arch="sm_80"):
+def run(bundle, *arguments, status, arch="sm_80", gpus=1):
     """Gives standard error, and the report as JSON and as Markdown. No `arch` means no GPU."""
-    launcher = [BIN / "moe-emulate", "--arch", arch] if arch else ["env", "CUDA_VISIBLE_DEVICES="]
+    emulator = [BIN / "moe-emulate", "--arch", arch, f"--gpus={gpus}"]
+    launcher = emulator if arch else ["env", "CUDA_VISIBLE_DEVICES="]
     command = [*launcher, sys.executable, bundle / "run", *arguments]
     process = subprocess.run(command, cwd=bundle, capture_output=True, text=True, timeout=600)
     data, markdown = ((bundle / f"report/report.{kind}").read_text() for kind in ("json", "md"))

@@ -8,21 +8,30 @@ moe_link_static_upstream(moe-tools)
 target_link_options(moe-tools PRIVATE -static-libstdc++ LINKER:--strip-all)
 
 # The runtime's CUDA tests, but looking for their module in the current folder.
-add_executable(moe-runtime-tests ${PROJECT_SOURCE_DIR}/test/Runtime/CudaTest.cpp)
 find_package(GTest REQUIRED)
-target_link_libraries(moe-runtime-tests PRIVATE moe-runtime GTest::gmock_main)
-target_compile_options(moe-runtime-tests PRIVATE -O0)
-target_compile_definitions(moe-runtime-tests PRIVATE MODULE_PATH="CudaModule.so")
+function(add_bundled_test name module)
+  list(TRANSFORM ARGN PREPEND ${PROJECT_SOURCE_DIR}/)
+  add_executable(${name} ${ARGN})
+  target_include_directories(${name} PRIVATE ${PROJECT_SOURCE_DIR}/lib)
+  target_link_libraries(${name} PRIVATE moe-runtime GTest::gmock_main)
+  target_compile_options(${name} PRIVATE -O0)
+  target_compile_definitions(${name} PRIVATE MODULE_PATH="${module}.so")
+  add_dependencies(${name} ${module})
+endfunction()
+add_bundled_test(moe-runtime-tests CudaModule test/Runtime/CudaTest.cpp)
+add_bundled_test(moe-nccl-tests NcclModule
+  test/Runtime/NcclTest.cpp lib/Runtime/CudaDriver.cpp lib/Runtime/NcclLibrary.cpp)
 
-set(programs moe-ceilings moe-emulate moe-runtime-tests moe-tools)
+set(programs moe-ceilings moe-emulate moe-nccl-tests moe-runtime-tests moe-tools)
 add_custom_target(gpu-bundle-programs)
-add_dependencies(gpu-bundle-programs ${programs} CudaModule)
+add_dependencies(gpu-bundle-programs ${programs})
 
-set_target_properties(moe-runtime moe-runtime-tests moe-tools PROPERTIES
+set_target_properties(moe-runtime moe-nccl-tests moe-runtime-tests moe-tools PROPERTIES
   INSTALL_RPATH "$ORIGIN/../lib" BUILD_WITH_INSTALL_RPATH ON)
 install(TARGETS ${programs} DESTINATION bin)
-install(TARGETS moe-runtime CudaModule DESTINATION lib)
+install(TARGETS moe-runtime CudaModule NcclModule DESTINATION lib)
 install(TARGETS MoEEmulatedDriver DESTINATION lib/moe-emulate)
+install(FILES $<TARGET_FILE_DIR:MoEEmulatedDriver>/libnccl.so.2 DESTINATION lib/moe-emulate)
 execute_process(COMMAND ${CMAKE_C_COMPILER} -print-file-name=libgomp.so.1
   OUTPUT_VARIABLE libgomp OUTPUT_STRIP_TRAILING_WHITESPACE)
 file(REAL_PATH ${libgomp} libgomp)

@@ -39,6 +39,7 @@ def describe_device() -> Outcome:
     return passed(
         name=name.value.decode(),
         emulated=emulated,
+        gpus=query("cuDeviceGetCount"),
         compute_capability=f"{major}.{minor}",
         multiprocessors=multiprocessors,
         memory_mib=query("cuDeviceTotalMem_v2", device, kind=ctypes.c_size_t) >> 20,

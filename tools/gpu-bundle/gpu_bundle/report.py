@@ -18,7 +18,7 @@ from gpu_bundle.results import Result
 from gpu_bundle.tables import format_kernels, format_speeds
 
 JSON_VERSION = 2
-SECTIONS = ("hardware", "benchmark", "tests", "peers", "models", "tune")
+SECTIONS = ("hardware", "benchmark", "ranks", "tests", "peers", "models", "tune")
 CEILINGS, DENSE_MATMUL = "ceilings", "dense matmul"
 EMULATED_NOTICE = (
     "**The device was emulated. Nothing here ran on a GPU, and there are no times.** "

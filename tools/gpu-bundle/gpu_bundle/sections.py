@@ -10,13 +10,14 @@ from gpu_bundle.cases import MODEL_CASES, TARGET_CASES, select
 from gpu_bundle.hardware import measure_ceilings
 from gpu_bundle.jobs import in_background, run_job
 from gpu_bundle.peers import compile_peers, measure_dense_matmul, plan_peers, time_peers
+from gpu_bundle.ranks import run_rank_checks
 from gpu_bundle.report import CEILINGS, DENSE_MATMUL
 from gpu_bundle.session import Session
 from gpu_bundle.tests import run_tests
 from gpu_bundle.tune import run_tuning
 
 # The share of the whole time that earlier sections leave to these.
-RESERVES = {"tests": 0.1, "peers": 0.45}
+RESERVES = {"ranks": 0.1, "tests": 0.1, "peers": 0.4}
 
 
 def run_sections(session: Session, root: Path, options: argparse.Namespace) -> None:
@@ -30,14 +31,16 @@ def run_sections(session: Session, root: Path, options: argparse.Namespace) -> N
     def before(*later: str) -> Session:
         return session.sparing(options.deadline * sum(RESERVES[s] for s in later if s in chosen))
 
-    if chosen != ["tests"]:  # The others need floors.
+    if set(chosen) - {"ranks", "tests"}:  # The others need floors.
         report.plan("hardware", [CEILINGS])
         job = functools.partial(measure_ceilings, session.tools, session.rehearsal)
         report.record("hardware", CEILINGS, run_job(job, session.limits))
     if "hardware" in chosen:
-        report.record("hardware", DENSE_MATMUL, measure_dense_matmul(before("tests", "peers")))
+        report.record("hardware", DENSE_MATMUL, measure_dense_matmul(before(*RESERVES)))
     if "benchmark" in chosen:
-        run_benchmark(before("tests", "peers"), "benchmark", targets)
+        run_benchmark(before(*RESERVES), "benchmark", targets)
+    if "ranks" in chosen:
+        run_rank_checks(before("tests", "peers"))
 
     # Nothing is timed during the tests, so the peers compile beside them.
     with contextlib.ExitStack() as stack:
