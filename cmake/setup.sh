@@ -9,7 +9,7 @@ build_packages=(make cmake ninja-build ccache clang-22 lld-22 liblld-22-dev llvm
 test_packages=(llvm-22-tools clang-format-22 clang-tidy-22 libgmock-dev python3-venv
   qemu-user xz-utils)
 # torch.compile and ggml are built with the system's compiler.
-bench_packages=(g++ python3-dev)
+bench_packages=(g++ python3-dev iproute2)
 
 find_mlir() {
   local prefix

@@ -13,15 +13,12 @@ from bench.options import parse_options
 from bench.ours import Measurement, Tools
 from bench.peers import Settings, run_peer
 from bench.peers.ggml_build import build_ggml
-from bench.process import CommandFailed
+from bench.process import CommandFailed, log
+from bench.ranks.measure import measure_ranks
 from bench.report import Report, Result, write_whole
 
 # A peer may hold a second, repacked copy of the weights, and temporaries too.
 MEMORY_PER_WEIGHT_BYTE = 2.5
-
-
-def log(message: str) -> None:
-    print(message, file=sys.stderr, flush=True)
 
 
 def fits_in_memory(layer: Layer) -> bool:
@@ -82,20 +79,28 @@ def measure(options: argparse.Namespace) -> Report:
     return report
 
 
+def write_report(folder: Path, name: str, markdown: str, json: str) -> None:
+    print(f"\n{markdown}")
+    write_whole(folder / f"{name}.md", markdown)
+    write_whole(folder / f"{name}.json", json)
+    log(f"Wrote {name}.md and {name}.json in {folder}")
+
+
 def main() -> str | None:
     """Returns an error message if one of our own cases did not run. A missed target is no error."""
     options = parse_options()
     try:
         options.output.mkdir(parents=True, exist_ok=True)
+        if options.ranks:
+            ranks = measure_ranks(options)
+            write_report(options.output, "ranks", ranks.markdown(), ranks.json())
+            return None
         report = measure(options)
         if not report.results:
             return "error: no selected layer fits in memory"
-        print(f"\n{report.markdown()}")
-        write_whole(options.output / "report.md", report.markdown())
-        write_whole(options.output / "report.json", report.json())
+        write_report(options.output, "report", report.markdown(), report.json())
     except (CommandFailed, OSError) as error:
         return f"error: {error}"
-    log(f"Wrote report.md and report.json in {options.output}")
     ours = (run for result in report.results for run in (result.packed, result.in_place))
     return next((f"error: {run.timing.reason}" for run in ours if run.timing.reason), None)
 

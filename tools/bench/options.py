@@ -17,6 +17,7 @@ from bench.cases import (
 from bench.peers import PEERS, PYTORCH_PEERS, Settings
 
 QUICK_TOKEN_COUNTS = (1, 512)
+RANKS_TOKEN_COUNTS = (2048,)
 QUICK_PEERS = ("eager", "ggml")
 QUICK_SECONDS = 0.3
 # The others take minutes over a training step.
@@ -44,6 +45,9 @@ def parse_options(arguments: Sequence[str] | None = None) -> argparse.Namespace:
         help="time forward plus backward; by default, of granite at "
         f"{TRAINING_TOKEN_COUNTS} tokens beside {TRAINING_PEERS[0]}",
     )
+    add(
+        "--ranks", action="store_true", help="measure two ranks of qwen3, by default at 2048 tokens"
+    )
     add("--dtypes", nargs="+", choices=list(ELEMENT_BYTES), help="default: both")
     add("--tokens", nargs="+", type=positive, metavar="N", help=f"default: {TOKEN_COUNTS}")
     add("--peers", nargs="*", choices=PEERS, help="default: all; with no name, none")
@@ -68,6 +72,13 @@ def parse_options(arguments: Sequence[str] | None = None) -> argparse.Namespace:
         options.peers = QUICK_PEERS if options.quick else PEERS
     if options.quick:
         options.dtypes = options.dtypes or ["bf16"]
+    if options.ranks:
+        if options.models or options.training:
+            parser.error("--ranks goes with neither --models nor --training")
+        token_counts = options.tokens or RANKS_TOKEN_COUNTS
+        options.cases = _select_cases(["qwen3"], options.dtypes, token_counts, training=False)
+        return options
+    if options.quick:
         options.tokens = options.tokens or QUICK_TOKEN_COUNTS
     is_default = not (options.models or options.dtypes or options.tokens)
     options.cases = [] if options.training else _select_forward_cases(options)

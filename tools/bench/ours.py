@@ -50,9 +50,9 @@ class Tools:
         run(self.folder / "moe-import", scratch, "--layer", "0", "-o", source)
         return source
 
-    def compile(self, layer: Layer, scratch: Path) -> CompiledLayer:
+    def compile(self, layer: Layer, scratch: Path, *more: str) -> CompiledLayer:
         source, module = self.import_layer(layer, scratch), scratch / "layer.so"
-        options = ["--target", self.target, *layer.compile_options]
+        options = ["--target", self.target, *layer.compile_options, *more]
         compiler = run(self.folder / "moe-compile", source, *options, "-o", module)
         return CompiledLayer(layer, source, module, compiler.seconds)
 

@@ -3,6 +3,7 @@
 import os
 import signal
 import subprocess
+import sys
 import tempfile
 import time
 from dataclasses import dataclass
@@ -18,6 +19,10 @@ class Finished:
     stdout: str
     seconds: float
     peak_rss_bytes: int
+
+
+def log(message: str) -> None:
+    print(message, file=sys.stderr, flush=True)
 
 
 def failure_reason(status: int, stderr: str) -> str:

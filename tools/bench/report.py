@@ -98,13 +98,13 @@ class Report:
         sections = [
             "; ".join(facts) + ".",
             *_time_sections("Median times of the whole layer, in ms:", layers),
-            *_section(
+            *format_section(
                 f"Against the targets. In place may take {IN_PLACE_ALLOWANCE}x the target's time:",
                 [_ratios(result) for result in layers],
             ),
             *_time_sections("Median times of forward plus backward, in ms:", steps),
-            *_section("Against the targets:", [_step_ratios(result) for result in steps]),
-            *_section(
+            *format_section("Against the targets:", [_step_ratios(result) for result in steps]),
+            *format_section(
                 "Ceilings before and after each case (the floor uses the higher), compile time, "
                 "and moe-run's peak memory beyond the weights and any gradients of them:",
                 [_costs(result) for result in self.results],
@@ -125,7 +125,7 @@ def format_title(case: Case) -> str:
     return f"{case.layer.model.title}, {case.layer.dtype}, {tokens}{kind}"
 
 
-def _milliseconds(value: float) -> str:
+def format_milliseconds(value: float) -> str:
     return f"{value:.{2 if value < 10 else 1 if value < 100 else 0}f}"
 
 
@@ -137,13 +137,13 @@ def format_verdict(holds: bool | None) -> str:
     return ABSENT if holds is None else "yes" if holds else "no"
 
 
-def _section(caption: str, rows: Sequence[dict[str, str]]) -> list[str]:
+def format_section(caption: str, rows: Sequence[dict[str, str]]) -> list[str]:
     return [caption, format_table(rows)] if rows else []
 
 
 def _time_sections(caption: str, results: Sequence[Result]) -> list[str]:
     reasons: list[str] = []
-    table = _section(caption, [_times(result, reasons) for result in results])
+    table = format_section(caption, [_times(result, reasons) for result in results])
     return [*table, "\n".join(f"- [{number}] {text}" for number, text in enumerate(reasons, 1))]
 
 
@@ -152,10 +152,10 @@ def _times(result: Result, reasons: list[str]) -> dict[str, str]:
     timings = {"Packed": result.packed.timing, "In place": result.in_place.timing} | result.peers
     if result.case.layer.training:
         del timings["Packed"]
-    row = {"Case": format_title(result.case), "Floor": _milliseconds(result.floor_ms)}
+    row = {"Case": format_title(result.case), "Floor": format_milliseconds(result.floor_ms)}
     for name, timing in timings.items():
         if timing.median_ms is not None:
-            row[name] = _milliseconds(timing.median_ms)
+            row[name] = format_milliseconds(timing.median_ms)
             continue
         reason = f"{name}: {timing.reason}"
         if reason not in reasons:
@@ -189,7 +189,7 @@ def _step_ratios(result: Result) -> dict[str, str]:
     ours, target = result.in_place, result.target
     return {
         "Case": format_title(result.case),
-        "Backward, ms": _milliseconds(ours.backward_ms) if ours.backward_ms else ABSENT,
+        "Backward, ms": format_milliseconds(ours.backward_ms) if ours.backward_ms else ABSENT,
         "Saved, MB": format_megabytes(ours.saved_bytes),
         "Ours / floor": format_ratio(ours.timing.median_ms, result.floor_ms),
         f"{target.peer} / ours": format_ratio(result.rival_ms, ours.timing.median_ms),

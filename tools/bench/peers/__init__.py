@@ -42,10 +42,9 @@ def run_peer(peer: str, layer: Layer, token_counts: Sequence[int], settings: Set
         "tokens": token_counts,
         "settings": vars(settings),
     }
-    path = filter(None, [str(Path(__file__).parents[2]), os.environ.get("PYTHONPATH")])
     worker = subprocess.run(
         [sys.executable, "-m", "bench.peers.worker", json.dumps(request)],
-        env=os.environ | _tuning(settings) | {"PYTHONPATH": os.pathsep.join(path)},
+        env=os.environ | worker_environment(settings),
         capture_output=True,
     )
     reason = failure_reason(worker.returncode, worker.stderr.decode(errors="replace"))
@@ -58,8 +57,10 @@ def run_peer(peer: str, layer: Layer, token_counts: Sequence[int], settings: Set
     return run
 
 
-def _tuning(settings: Settings) -> dict[str, str]:
+def worker_environment(settings: Settings) -> dict[str, str]:
+    path = filter(None, [str(Path(__file__).parents[2]), os.environ.get("PYTHONPATH")])
     return {
+        "PYTHONPATH": os.pathsep.join(path),
         "OMP_NUM_THREADS": str(settings.threads),
         # NumPy only checks results. Its idle threads would spin on the peer's cores.
         "OPENBLAS_NUM_THREADS": "1",

@@ -1,0 +1,1 @@
+"""`make bench ARGS=--ranks`: a layer on several ranks."""
