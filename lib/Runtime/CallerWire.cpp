@@ -13,13 +13,13 @@ public:
 
   void begin(int, const Messages &next) override { messages = next; }
 
-  bool poll(int, double seconds) override {
+  Outcome poll(int, double seconds) override {
     if (int result = transport.exchange(
             transport.context, messages.sends.data(), messages.sends.size(),
             messages.receives.data(), messages.receives.size(), seconds))
       fail(MoeCommunicationError, "the transport's 'exchange' returned ",
            result);
-    return true;
+    return Ended;
   }
 
   /// The caller does not say which messages ended.

@@ -10,10 +10,6 @@ using namespace std::chrono_literals;
 
 /// How long the helper sleeps. Sockets buffer more than arrives meanwhile.
 constexpr auto pollInterval = 500us;
-/// Polls do not say if they moved bytes, but an idle one takes less than this.
-constexpr auto idlePoll = 10us;
-/// Bounds the helper's share of a core, should idle polls be slower.
-constexpr int mostPollsInARow = 16;
 
 static std::string describeRanks(const std::set<int> &ranks) {
   constexpr size_t mostShown = 16;
@@ -84,8 +80,8 @@ void HostTransport::failIn(const Transfer &transfer,
        cause);
 }
 
-/// Says whether the transfer has ended.
-bool HostTransport::advance(Transfer &transfer, double seconds) {
+Wire::Outcome HostTransport::advance(Transfer &transfer, double seconds) {
+  Wire::Outcome outcome = Wire::Ended;
   try {
     if (!transfer.hasBegun) {
       transfer.hasBegun = true;
@@ -97,26 +93,27 @@ bool HostTransport::advance(Transfer &transfer, double seconds) {
         std::memmove(transfer.ownReceives.at(i).data, transfer.ownSends[i].data,
                      transfer.ownSends[i].bytes);
     }
-    if (transfer.usesWire() && !wire->poll(getQueue(transfer), seconds))
-      return false;
+    if (transfer.usesWire())
+      outcome = wire->poll(getQueue(transfer), seconds);
   } catch (const MoeError &error) {
     failIn(transfer, error.message);
   }
   transfer.end = Clock::now();
-  return true;
+  return outcome;
 }
 
-/// Polls each queue, and says whether that seems to have moved anything.
+/// Polls each queue, and says whether that has moved anything.
 bool HostTransport::drive(Lock &lock, double seconds) {
-  Clock::time_point began = Clock::now();
+  bool hasMoved = false;
   isDriving = true;
   try {
     for (Transfer *&first : queues) {
       while (Transfer *transfer = first) {
         lock.unlock();
-        bool hasEnded = advance(*transfer, seconds);
+        Wire::Outcome outcome = advance(*transfer, seconds);
         lock.lock();
-        if (!hasEnded)
+        hasMoved |= outcome != Wire::Idle;
+        if (outcome != Wire::Ended)
           break;
         transfer->hasEnded = true;
         first = transfer->next;
@@ -131,7 +128,7 @@ bool HostTransport::drive(Lock &lock, double seconds) {
   }
   isDriving = false;
   driven.notify_one();
-  return Clock::now() - began > idlePoll;
+  return hasMoved;
 }
 
 void HostTransport::await(Lock &lock, const Transfer &transfer) {
@@ -147,12 +144,7 @@ void HostTransport::await(Lock &lock, const Transfer &transfer) {
     if (seconds <= 0)
       failIn(*queues[getQueue(transfer)],
              concat("the timeout of ", timeout, " s has passed"));
-    bool isBusy = drive(lock, seconds);
-    if (transfer.hasEnded || wire->progress == Wire::Blocking)
-      continue;
-    if (isBusy)
-      std::this_thread::yield();
-    else
+    if (!drive(lock, seconds) && !failure)
       patience.pause();
   }
   isWaiting = false;
@@ -178,9 +170,8 @@ void HostTransport::serve() {
       std::this_thread::sleep_for(pollInterval);
       lock.lock();
     }
-    for (int polls = 0; polls < mostPollsInARow && isNeeded(); ++polls)
-      if (!drive(lock, timeout))
-        break;
+    for (bool hasMoved = true; hasMoved && isNeeded();)
+      hasMoved = drive(lock, timeout);
   }
 }
 

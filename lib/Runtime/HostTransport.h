@@ -54,7 +54,7 @@ private:
   int getQueue(const Transfer &transfer) const;
   bool hasWork() const;
   void enqueue(Transfer &transfer, Channel channel, const Messages &messages);
-  bool advance(Transfer &transfer, double seconds);
+  Wire::Outcome advance(Transfer &transfer, double seconds);
   bool drive(Lock &lock, double seconds);
   void await(Lock &lock, const Transfer &transfer);
   [[noreturn]] void failIn(const Transfer &transfer,

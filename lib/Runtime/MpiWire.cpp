@@ -10,8 +10,9 @@
 
 using namespace moe::runtime;
 
-/// MPI counts in ints, so longer messages go in pieces.
-constexpr size_t maxPieceBytes = size_t(1) << 30;
+/// Messages go in pieces that Open MPI sends over TCP at once. A longer one
+/// needs a go-ahead, which would queue behind the data of the other direction.
+constexpr size_t pieceBytes = size_t(60) << 10;
 
 namespace {
 /// A channel is a tag.
@@ -22,24 +23,29 @@ public:
   ~MpiWire() override;
 
   void begin(int channel, const Messages &messages) override;
-  bool poll(int channel, double seconds) override;
+  Outcome poll(int channel, double seconds) override;
   std::set<int> listOutstanding(int channel) const override;
   void cancel() noexcept override;
 
 private:
-  struct Piece {
-    int peer, bytes;
+  /// A message, whose pieces are all posted but are tested one at a time.
+  struct Flow {
+    int peer;
     bool isReceived;
+    size_t bytesLeft;
+    /// Its pieces in `queued`, which follow the one being tested.
+    size_t next, end;
   };
   struct Requests {
-    std::vector<Piece> pieces;
-    /// For each piece. MPI nulls those that have ended.
-    std::vector<mpi::Handle> handles;
+    std::vector<Flow> flows;
+    /// For each flow: the piece being tested, or none once all have ended.
+    std::vector<mpi::Handle> tested;
+    std::vector<mpi::Handle> queued;
     size_t numOpen = 0;
   };
 
   void post(int channel, const MoeMessage &message, bool isReceived);
-  void collect(Requests &requests);
+  bool collect(Requests &requests);
 
   const mpi::Library &library = mpi::getLibrary();
   mpi::Handle comm;
@@ -77,89 +83,114 @@ MpiWire::~MpiWire() {
 
 void MpiWire::post(int channel, const MoeMessage &message, bool isReceived) {
   Requests &requests = channels[channel];
-  for (size_t done = 0; done < message.bytes; done += maxPieceBytes) {
+  requests.tested.push_back(library.noRequest);
+  size_t first = requests.queued.size();
+  Flow &flow = requests.flows.emplace_back(
+      Flow{message.peer, isReceived, message.bytes, first, first});
+  ++requests.numOpen;
+  for (size_t done = 0; done < message.bytes; done += pieceBytes) {
     char *data = static_cast<char *>(message.data) + done;
-    int bytes = int(std::min(message.bytes - done, maxPieceBytes));
-    requests.pieces.push_back({message.peer, bytes, isReceived});
-    mpi::Handle *handle = &requests.handles.emplace_back(library.noRequest);
+    int bytes = int(std::min(message.bytes - done, pieceBytes));
+    mpi::Handle *handle = done
+                              ? &requests.queued.emplace_back(library.noRequest)
+                              : &requests.tested.back();
+    flow.end = requests.queued.size();
     if (isReceived)
       library.receive(data, bytes, library.byte, message.peer, channel, comm,
                       handle);
     else
       library.send(data, bytes, library.byte, message.peer, channel, comm,
                    handle);
-    ++requests.numOpen;
   }
 }
 
 void MpiWire::begin(int channel, const Messages &messages) {
+  Requests &requests = channels[channel];
+  requests.flows.clear();
+  requests.tested.clear();
+  requests.queued.clear();
   requireMayCall(progress);
-  channels[channel].pieces.clear();
-  channels[channel].handles.clear();
   // What arrives before its receive is posted costs a copy.
   for (const MoeMessage &message : messages.receives)
     post(channel, message, /*isReceived=*/true);
   for (const MoeMessage &message : messages.sends)
     post(channel, message, /*isReceived=*/false);
-  if (indices.size() < channels[channel].numOpen) {
-    indices.resize(channels[channel].numOpen);
-    statuses.resize(indices.size());
+  if (indices.size() < requests.numOpen) {
+    indices.resize(requests.numOpen);
+    statuses.resize(requests.numOpen);
   }
 }
 
-void MpiWire::collect(Requests &requests) {
+/// Says whether any piece has ended.
+bool MpiWire::collect(Requests &requests) {
   int numEnded = 0;
-  int result = library.testSome.unchecked(int(requests.handles.size()),
-                                          requests.handles.data(), &numEnded,
+  int result = library.testSome.unchecked(int(requests.tested.size()),
+                                          requests.tested.data(), &numEnded,
                                           indices.data(), statuses.data());
   for (int i = 0; i < numEnded; ++i) {
-    const Piece &piece = requests.pieces[indices[i]];
-    --requests.numOpen;
+    Flow &flow = requests.flows[indices[i]];
     if (result && statuses[i].error)
       mpi::failWith(statuses[i].error,
-                    concat("a message ", piece.isReceived ? "from" : "to",
-                           " rank ", piece.peer)
+                    concat("a message ", flow.isReceived ? "from" : "to",
+                           " rank ", flow.peer)
                         .c_str());
-    int bytes = piece.bytes;
-    if (piece.isReceived)
+    int expected = int(std::min(flow.bytesLeft, pieceBytes)), bytes = expected;
+    if (flow.isReceived)
       library.getCount(&statuses[i], library.byte, &bytes);
-    if (bytes != piece.bytes)
-      fail(MoeCommunicationError, "rank ", piece.peer, " sent ", bytes,
-           " bytes where ", piece.bytes, " were expected");
+    if (bytes != expected)
+      fail(MoeCommunicationError, "a message from rank ", flow.peer, " is ",
+           flow.bytesLeft - bytes, " bytes shorter than expected");
+    flow.bytesLeft -= bytes;
+    if (flow.bytesLeft)
+      std::swap(requests.tested[indices[i]], requests.queued[flow.next++]);
+    else
+      --requests.numOpen;
   }
   if (result)
     mpi::failWith(result, library.testSome.symbol);
+  return numEnded > 0;
 }
 
-bool MpiWire::poll(int channel, double) {
+Wire::Outcome MpiWire::poll(int channel, double) {
   Requests &requests = channels[channel];
   // Open MPI makes progress only in a test that finds nothing, and after it has
-  // looked. So it takes three to be sure of making some and of seeing it.
-  for (int test = 0; test < 3 && requests.numOpen; ++test)
-    collect(requests);
-  return !requests.numOpen;
+  // looked. So it takes a second test to see that progress.
+  bool hasMoved = collect(requests);
+  if (requests.numOpen)
+    hasMoved |= collect(requests);
+  if (!requests.numOpen)
+    return Ended;
+  return hasMoved ? Moved : Idle;
 }
 
 std::set<int> MpiWire::listOutstanding(int channel) const {
-  const Requests &requests = channels[channel];
   std::set<int> peers;
-  for (size_t i = 0; i < requests.handles.size(); ++i)
-    if (requests.handles[i] != library.noRequest)
-      peers.insert(requests.pieces[i].peer);
+  for (const Flow &flow : channels[channel].flows)
+    if (flow.bytesLeft)
+      peers.insert(flow.peer);
   return peers;
 }
 
-/// MPI cannot take back a send, or a receive whose message has begun to arrive.
+/// MPI cannot take back a send, or a piece that has begun to arrive.
 void MpiWire::cancel() noexcept {
   isCancelled = true;
   mpi::noteFailure();
   if (!mayCall(progress))
     return;
-  for (Requests &requests : channels)
-    for (size_t i = 0; i < requests.handles.size(); ++i)
-      if (requests.handles[i] != library.noRequest &&
-          requests.pieces[i].isReceived)
-        library.cancel.unchecked(&requests.handles[i]);
+  auto cancelPiece = [&](mpi::Handle &piece) {
+    if (piece != library.noRequest)
+      library.cancel.unchecked(&piece);
+  };
+  for (Requests &requests : channels) {
+    for (size_t i = 0; i < requests.flows.size(); ++i) {
+      const Flow &flow = requests.flows[i];
+      if (!flow.isReceived)
+        continue;
+      cancelPiece(requests.tested[i]);
+      for (size_t piece = flow.next; piece < flow.end; ++piece)
+        cancelPiece(requests.queued[piece]);
+    }
+  }
 }
 
 static mpi::Handle duplicate(mpi::Handle comm, double timeout) {

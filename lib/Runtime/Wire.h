@@ -24,13 +24,15 @@ public:
     OnCallersThread ///< The same, but no thread of the runtime may call it.
   };
 
+  enum Outcome { Idle, Moved, Ended };
+
   virtual ~Wire() = default;
 
   /// The messages stay valid until they have ended.
   virtual void begin(int channel, const Messages &messages) = 0;
-  /// Moves them on, for no longer than `seconds`, and says if all have ended.
-  virtual bool poll(int channel, double seconds) = 0;
-  /// The ranks with which they have not.
+  /// Moves them on, for no longer than `seconds`.
+  virtual Outcome poll(int channel, double seconds) = 0;
+  /// The ranks with which they have not ended.
   virtual std::set<int> listOutstanding(int channel) const = 0;
   virtual void cancel() noexcept {}
 

@@ -97,7 +97,7 @@ TEST(OwnMpi, ReturnsMpisErrors) {
   EXPECT_FAILS(moeCommunicatorExchange(communicator, &send, 1, &receive, 1),
                MoeCommunicationError,
                rank ? "a message from rank 0 gave MPI_ERR_TRUNCATE"
-                    : "rank 1 sent 8 bytes where 12 were expected");
+                    : "from rank 1 is 4 bytes shorter than expected");
   moeCommunicatorDestroy(communicator);
 }
 
