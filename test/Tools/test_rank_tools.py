@@ -231,6 +231,12 @@ def test_memory_is_counted_for_all_ranks_of_a_host(cpu):
     assert process.stderr.count("GB of host memory for 3 ranks") == 1
 
 
+def test_a_lack_of_memory_names_the_receive_bound(cpu):
+    layer = LAYER.replace("x8x", "x65536x")
+    options = (*TWO, *RANDOM, "--receive-rows", 10**8, "--check")
+    assert "which --receive-rows can lower" in cpu.command(layer, *options, status=1).stderr
+
+
 def test_one_rank_loads_no_library_for_many(compiled):
     command = [BIN / "moe-run", compiled("cpu"), *RANDOM, "--load"]
     loaded = run_command(command, env={"LD_DEBUG": "files"}).stderr

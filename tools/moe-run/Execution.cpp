@@ -94,12 +94,12 @@ Expected<SmallVector<Tensor *>> Execution::plan(int64_t rows) {
 }
 
 /// For a lack of memory, to which room for `rows` has added.
-static Error suggestLowerBound(Error error, int64_t rows) {
+static std::string suggestLowerBound(int64_t rows) {
   if (rows == 0)
-    return error;
-  return makeError("{0}; it makes room for {1} received rows, which "
-                   "--receive-rows can lower",
-                   toString(std::move(error)), rows);
+    return "";
+  return formatv("; it makes room for {0} received rows, which --receive-rows "
+                 "can lower",
+                 rows);
 }
 
 Error Execution::prepareCalls(MutableArrayRef<Tensor> others) {
@@ -117,14 +117,16 @@ Error Execution::prepareCalls(MutableArrayRef<Tensor> others) {
     return error;
   if (Error error =
           checkSharedMemory(getTeam(), layer->getDevice(),
-                            SaturatingAdd(countBytes(own), countBytes(given))))
-    return suggestLowerBound(std::move(error), paidRows == bound ? bound : 0);
+                            SaturatingAdd(countBytes(own), countBytes(given)),
+                            suggestLowerBound(paidRows == bound ? bound : 0)))
+    return error;
 
   if (Error error = plan(bound).moveInto(own))
     return error;
   for (Tensor *tensor : concat<Tensor *>(own, given))
     if (Error error = tensor->allocate())
-      return suggestLowerBound(std::move(error), bound);
+      return makeError("{0}{1}", toString(std::move(error)),
+                       suggestLowerBound(bound));
   updateCalls();
   if (options.poison)
     if (Error error = workspace->poison())
@@ -189,11 +191,10 @@ Error Execution::switchTo(const Layer &sibling) {
 }
 
 Error Execution::rewind() {
-  for (size_t index : changed.takeVector()) {
-    bindings[index] = firstBindings[index];
+  bindings = cutBindings();
+  for (size_t index : changed.takeVector())
     if (Error error = loader.load(bindings[index], arguments[index]))
       return error;
-  }
   if (options.poison)
     for (auto [info, result] : zip_equal(getStep().results, results))
       if (!info.accumulator)

@@ -45,8 +45,8 @@ struct Traffic {
 /// With several ranks, whatever prepares or runs is collective.
 class Execution {
 public:
-  /// `layer` must outlive the execution, which loads this rank's part of the
-  /// whole `bindings`.
+  /// Loads this rank's part of the whole `bindings`. Both they and `layer` must
+  /// outlive the execution.
   static llvm::Expected<std::unique_ptr<Execution>>
   prepare(const Layer &layer, const Bindings &bindings,
           const ExecutionOptions &options);
@@ -98,11 +98,12 @@ private:
 
   Execution(const Layer &layer, const Bindings &bindings,
             const ExecutionOptions &options)
-      : layer(&layer), options(options),
-        firstBindings(
-            bindings.cut(layer.getGrid(), getTeam().getRank()).arguments),
-        bindings(firstBindings), loader(options.threads) {}
+      : layer(&layer), options(options), wholeBindings(bindings),
+        bindings(cutBindings()), loader(options.threads) {}
 
+  std::vector<Binding> cutBindings() const {
+    return wholeBindings.cut(layer->getGrid(), getTeam().getRank()).arguments;
+  }
   void planArguments();
   llvm::Expected<int64_t> findWorstReceiveRows();
   /// Sizes the results and the workspace, and returns those that need memory.
@@ -122,7 +123,8 @@ private:
 
   const Layer *layer;
   ExecutionOptions options;
-  std::vector<Binding> firstBindings, bindings;
+  const Bindings &wholeBindings;
+  std::vector<Binding> bindings;
   /// The arguments that no longer have their first values.
   llvm::SmallSetVector<size_t, 4> changed;
   Loader loader;

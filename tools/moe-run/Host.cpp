@@ -2,6 +2,8 @@
 
 #include "Host.h"
 
+#include "moe/Checkpoint/Files.h"
+
 #include <sched.h>
 #include <unistd.h>
 
@@ -42,7 +44,8 @@ Expected<int> moe::chooseThreads(Team &team) {
       moeGetDefaultThreads() / (getenv("OMP_NUM_THREADS") ? 1 : sharers), 1);
 }
 
-Error moe::checkSharedMemory(Team &team, DLDevice device, uint64_t bytes) {
+Error moe::checkSharedMemory(Team &team, DLDevice device, uint64_t bytes,
+                             StringRef advice) {
   // Read before any rank can go on and fill its share.
   MoeDeviceInfo info;
   if (Error error = toError(moeDeviceGetInfo(device, &info)))
@@ -54,5 +57,7 @@ Error moe::checkSharedMemory(Team &team, DLDevice device, uint64_t bytes) {
   uint64_t total = 0;
   for (uint64_t need : needs)
     total = SaturatingAdd(total, need);
-  return checkFits(total, device, info.availableBytes, needs.size());
+  if (Error error = checkFits(total, device, info.availableBytes, needs.size()))
+    return makeError("{0}{1}", toString(std::move(error)), advice);
+  return Error::success();
 }

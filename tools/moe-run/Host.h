@@ -11,8 +11,9 @@ namespace moe {
 llvm::Expected<int> chooseThreads(Team &team);
 
 /// Collective. Fails unless `device` has room for the `bytes` of all the ranks
-/// that use it.
-llvm::Error checkSharedMemory(Team &team, DLDevice device, uint64_t bytes);
+/// that use it. That error ends with `advice`.
+llvm::Error checkSharedMemory(Team &team, DLDevice device, uint64_t bytes,
+                              llvm::StringRef advice);
 
 } // namespace moe
 

@@ -63,7 +63,7 @@ int Team::finish(Error error) {
   std::string message = toString(std::move(first));
   if (hasFailed)
     message = own;
-  if (isBroken)
+  if (isBroken && !StringRef(message).starts_with("rank "))
     message = formatv("rank {0}: {1}", getRank(), message);
   if (isRoot() || isBroken)
     reportAndGetStatus("moe-run", makeError("{0}", message));
