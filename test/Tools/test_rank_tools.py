@@ -2,6 +2,7 @@
 
 import json
 import os
+import re
 import socket
 
 import numpy as np
@@ -221,20 +222,20 @@ def test_many_processes_do_not_run_a_layer_for_one(cpu, compiled):
     assert not output.exists()
 
 
-def test_memory_is_counted_for_all_ranks_of_a_host(cpu):
-    with open("/proc/meminfo") as lines:
-        kilobytes = int(next(line for line in lines if "MemTotal" in line).split()[1])
-    # Each rank's third of the weights would fit.
-    width = kilobytes * 1024 * 2 // (2 * 6 * 16 * 4) // 64 * 64
-    layer = LAYER.replace("x8x", f"x{width}x")
-    process = cpu.on(3).command(layer, *RANDOM, "--expert-parallel", 3, status=1)
-    assert process.stderr.count("GB of host memory for 3 ranks") == 1
+def test_memory_is_counted_for_all_ranks_of_a_host_where_it_is_touched(cpu):
+    layer, module, tokens = cpu.folder / "wide.mlir", cpu.folder / "wide.so", 10**8
+    layer.write_text(LAYER.replace("x8x", "x65536x"))
+    cpu.tool("moe-compile", layer, "--expert-parallel", 3, "-o", module)
 
+    def find_need(*options):
+        text = cpu.on(3).command(module, "--random", "--tokens", tokens, *options, status=1).stderr
+        (need,) = re.findall(r"needs ([0-9.]+) GB of host memory for 3 ranks", text)
+        return float(need) * 1e9, "--receive-rows can lower" in text
 
-def test_a_lack_of_memory_names_the_receive_bound(cpu):
-    layer = LAYER.replace("x8x", "x65536x")
-    options = (*TWO, *RANDOM, "--receive-rows", 10**8, "--check")
-    assert "which --receive-rows can lower" in cpu.command(layer, *options, status=1).stderr
+    activations = tokens * 2 * 65536 * 4
+    assert find_need() == (pytest.approx(activations, rel=0.05), False)
+    # A check touches the room that each rank has for all tokens.
+    assert find_need("--check") == (pytest.approx(3 * activations, rel=0.05), True)
 
 
 def test_one_rank_loads_no_library_for_many(compiled):
