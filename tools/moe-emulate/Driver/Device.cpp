@@ -2,6 +2,8 @@
 
 #include "Driver/Driver.h"
 
+#include <utility>
+
 namespace moe::emulator {
 
 void Capture::invalidate(Status status, const char *cause) {
@@ -77,6 +79,7 @@ void Device::submit(LaneId lane, Frontier &point, Work work) {
     return;
   for (const std::string &line : work.trace)
     traceLine(line);
+  hasEnqueuedSinceQuery = true;
   scheduler.enqueue(lane, point, std::move(work));
   if (!communicators)
     scheduler.want(point);
@@ -176,6 +179,16 @@ void Device::observe(const Frontier &point) {
 }
 
 void Device::query(Frontier point) {
+  // A glance that happened to succeed would order all later work, and so hide a
+  // missing wait. Only a host that keeps asking learns the truth.
+  constexpr unsigned mostStalled = 200;
+  if (communicators && settings.completion != Completion::Early &&
+      !scheduler.isObserved(point)) {
+    if (std::exchange(hasEnqueuedSinceQuery, false) &&
+        ++stalledQueries < mostStalled)
+      throw Refusal{Status::NotReady};
+    stalledQueries = 0;
+  }
   if (!reaches(point) &&
       !driver.waitBriefly([&] { return hasFinished(point); }))
     throw Refusal{Status::NotReady};

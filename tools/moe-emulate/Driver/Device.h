@@ -150,7 +150,8 @@ public:
   bool hasFinished(const Frontier &point) const {
     return scheduler.hasFinished(point);
   }
-  /// Throws NotReady unless the work before `point` finishes at once.
+  /// Throws NotReady unless the work before `point` finishes at once. It may
+  /// throw it even then.
   void query(Frontier point);
   void waitFor(Frontier point);
   /// All that is on the stream, which no capture allows the host to ask for.
@@ -184,6 +185,8 @@ private:
   void observe(const Frontier &point);
 
   Scheduler scheduler{memory};
+  bool hasEnqueuedSinceQuery = false;
+  unsigned stalledQueries = 0;
 };
 
 } // namespace moe::emulator

@@ -30,6 +30,9 @@ public:
   bool hasFinished(const Frontier &point) const {
     return finished.covers(point);
   }
+  bool isObserved(const Frontier &point) const {
+    return observed.covers(point);
+  }
   /// The host has learnt that `point` has finished, so later work follows it.
   void observe(const Frontier &point);
 

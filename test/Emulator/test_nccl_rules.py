@@ -193,7 +193,8 @@ def test_kernel_finds_poison_in_the_rows_that_it_has_not_waited_for(waits):
         comm.swap(x, y, 2, peer, side)
         cuda.order(side, main)
         comm.swap(at(x, 2), at(y, 2), 2, peer, side)
-        time.sleep(0.05)  # That the rows have come by now does not help.
+        time.sleep(0.05)  # That the rows have come by now does not help,
+        cuda.library.cuStreamQuery(side)  # and nor does a glance at the stream.
         if {waits}: cuda.order(side, main)
         copy(z, y, 4, main)
         show(z); show(y)
