@@ -147,9 +147,21 @@ void CollectiveCall::agree(MoeAbiFault *faults, std::optional<size_t> layout,
     state = State::Ended;
     throw;
   }
-  // Decode on a GPU must not wait for the host.
-  if (spec.isStatic() && communicator.info.device.device_type == kDLCUDA)
-    communicator.settled.insert(spec.fingerprint);
+  if (!spec.isRagged() && communicator.info.device.device_type == kDLCUDA)
+    communicator.agreedCalls.insert(getKey());
+}
+
+uint64_t CollectiveCall::getKey() const {
+  uint64_t key = spec.fingerprint;
+  if (!spec.isStatic())
+    for (int64_t rows : communicator.rows)
+      key = key * 0x9e3779b97f4a7c15 + rows;
+  return key;
+}
+
+/// Decode on a GPU must not wait for the host.
+bool CollectiveCall::isSettled() const {
+  return spec.isStatic() && communicator.agreedCalls.contains(getKey());
 }
 
 int64_t CollectiveCall::findReceiveRows() {
@@ -177,14 +189,14 @@ int64_t CollectiveCall::findReceiveRows() {
 void CollectiveCall::chooseState() {
   if (getTransport().isCapturing(stream))
     state = State::Capturing;
-  else if (communicator.settled.contains(spec.fingerprint))
+  else if (isSettled())
     state = State::Agreed;
 }
 
 void CollectiveCall::prepareCapture() {
   stream = nullptr; // The call's own is not to be used.
   checkCapturable();
-  if (!communicator.settled.contains(spec.fingerprint))
+  if (!isSettled())
     agree(nullptr);
   state = State::Capturing;
 }
@@ -259,8 +271,14 @@ static void serveWaiting(MoeAbiCall *base, const Step &step) {
 void CollectiveCall::bind(ActiveCall &call) {
   stream = call.stream;
   chooseState();
-  if (state == State::Capturing)
+  if (state == State::Capturing) {
     checkCapturable();
+    if (!communicator.agreedCalls.contains(getKey()))
+      refuse(
+          "ranks cannot agree on a call during a capture, so call function '",
+          function.name, "' once", spec.isStatic() ? "" : " with these sizes",
+          " before capturing it");
+  }
   if (communicator.layouts.size() < spec.layouts.size())
     communicator.layouts.resize(spec.layouts.size());
 

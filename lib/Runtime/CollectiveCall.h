@@ -59,6 +59,9 @@ private:
   void checkCounts(size_t layout) const;
   void checkReceiveBounds(const LayoutShape &shape) const;
 
+  /// Stands for the program and the sizes of its messages, unless it is ragged.
+  uint64_t getKey() const;
+  bool isSettled() const;
   void chooseState();
   void agree(MoeAbiFault *faults, std::optional<size_t> layout = std::nullopt,
              const int32_t *counts = nullptr);

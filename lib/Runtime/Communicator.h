@@ -28,8 +28,8 @@ struct MoeCommunicator {
   int64_t neededRows = 0;
   moe::runtime::Connection connection;
   moe::runtime::Agreement agreement;
-  /// The fingerprints of the functions that need no further agreement.
-  std::set<uint64_t> settled;
+  /// CUDA: the keys of the calls that the ranks have agreed on.
+  std::set<uint64_t> agreedCalls;
 
   // A call's lists, kept so that later calls allocate nothing.
   std::vector<moe::runtime::Layout> layouts;

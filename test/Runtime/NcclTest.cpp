@@ -245,8 +245,9 @@ TEST_F(Nccl, ReplaysAGraphOnNewValues) {
 }
 
 TEST_F(Nccl, JoinsACallersCaptureAndRefusesARaggedCallThere) {
-  ASSERT_OK(moeModulePrepare(module.get(), gpu));
   prepareFixed(1);
+  ASSERT_OK(run());
+  uint64_t hostWaits = info->hostWaits;
   const MoeFunction *ragged;
   ASSERT_OK(moeModuleFindFunction(module.get(), "ragged", &ragged));
   driver.beginCapture(call.stream, /*global mode=*/0);
@@ -262,9 +263,31 @@ TEST_F(Nccl, JoinsACallersCaptureAndRefusesARaggedCallThere) {
     driver.launchInstance(instance, call.stream);
     expectResult();
   }
-  EXPECT_EQ(info->hostWaits, 0);
+  EXPECT_EQ(info->hostWaits, hostWaits);
   driver.destroyInstance(instance);
   driver.destroyGraph(graph);
+}
+
+TEST_F(Nccl, RefusesToCaptureWhatTheRanksHaveNotAgreedOn) {
+  auto expectRefusal = [&](const char *text) {
+    cuda::Handle graph;
+    driver.beginCapture(call.stream, /*global mode=*/0);
+    EXPECT_FAILS(run(), MoeInvalidArgument, text);
+    driver.endCapture(call.stream, &graph); // Throws if the capture is spoilt.
+    driver.destroyGraph(graph);
+  };
+  ASSERT_OK(moeModulePrepare(module.get(), gpu));
+  prepareFixed(1);
+  expectRefusal("call function 'fixed' once before capturing it");
+  ASSERT_OK(run());
+  expectResult();
+
+  prepare("summed", Numbers(ranks, 2), 2);
+  ASSERT_OK(run());
+  expectResult();
+  EXPECT_NE(capture(), nullptr);
+  ++sizes[0];
+  expectRefusal("call function 'summed' once with these sizes");
 }
 
 TEST_F(Nccl, RefusesAGraphOfARaggedCall) {

@@ -1,7 +1,7 @@
 // A CUDA module of several ranks, written by hand. Each function sends rows of
 // one number to their ranks, which add 100 times their own number plus 100 and
 // send them back. A negative number is a fault. Tests put the number of ranks
-// in place of RANKS.
+// in place of RANKS. "summed" is "fixed", but declares a sum of dynamic size.
 
 #include "moe/ModuleABI.h"
 
@@ -10,7 +10,7 @@
 #define TEXT(...) #__VA_ARGS__
 
 // clang-format off
-#define FUNCTION(name, ...) TEXT(                                              \
+#define FUNCTION(name, sums, ...) TEXT(                                        \
   {"name": name,                                                               \
    "arguments": [{"name": "x", "dtype": "i32", "shape": [-1], "max_rows": 64}, \
                  {"name": "counts", "dtype": "i32", "shape": [RANKS]}],        \
@@ -19,14 +19,17 @@
                {"name": "notes", "dtype": "i32", "shape": [3]}],               \
    "collectives": {"hash": name, "max_receive_rows": 64, "layouts": [          \
      {"ranks": RANKS, "stride": 1, "experts": 1, "tokens": false,              \
-      "chunks": 1, "groups": 1, __VA_ARGS__}]}})
+      "chunks": 1, "groups": 1, __VA_ARGS__}], "sums": sums}})
+
+#define SUM [{"ranks": RANKS, "rows": {"argument": 0, "times": 1}}]
 
 const char moe_manifest[] =
-  TEXT({"abi": 1, "target": "cuda", "sm": 80,
-        "kernels": [{"name": "add", "threads": 1, "shared_bytes": 0}],
-        "functions": [)
-  FUNCTION("ragged", "sent_rows": {"argument": 0, "times": 1}, "choices": 1) ","
-  FUNCTION("fixed", "fixed_rows": 2) "]}";
+  "{" TEXT("abi": 1, "target": "cuda", "sm": 80,
+           "kernels": [{"name": "add", "threads": 1, "shared_bytes": 0}],
+           "functions":) "["
+  FUNCTION("ragged", [], "sent_rows": {"argument": 0, "times": 1}, "choices": 1) ","
+  FUNCTION("fixed", [], "fixed_rows": 2) ","
+  FUNCTION("summed", SUM, "fixed_rows": 2) "]}";
 // clang-format on
 
 const char moe_source[] = "";
@@ -61,83 +64,81 @@ const char moe_ptx[] =
     "}\n";
 
 typedef struct {
-    int32_t counts[64], sent[64], arrived[64], changed[64], returned[64];
+  int32_t counts[64], sent[64], arrived[64], changed[64], returned[64];
 } Workspace;
 
 /// The result `notes`.
 typedef struct {
-    int32_t arrivals, multiprocessorsDuring, multiprocessorsAfter;
+  int32_t arrivals, multiprocessorsDuring, multiprocessorsAfter;
 } Notes;
 
 static void add(MoeAbiCall *call, const void *in, void *out, int64_t rows,
                 int64_t addend) {
-    int64_t arguments[] = {(int64_t)in, (int64_t)out, addend,
-                           (int64_t)&call->faults[MoeAbiFaultExpertId]};
-    call->launch(call, 0, rows, 0, 0, arguments, 4);
+  int64_t arguments[] = {(int64_t)in, (int64_t)out, addend,
+                         (int64_t)&call->faults[MoeAbiFaultExpertId]};
+  call->launch(call, 0, rows, 0, 0, arguments, 4);
 }
 
 static void observe(MoeAbiCall *call, const char *name, const int32_t *counts) {
-    if (call->observe)
-      call->observe(call, name, counts, counts != 0);
+  if (call->observe)
+    call->observe(call, name, counts, counts != 0);
 }
 
 static const MoeAbiSpan *list(MoeAbiCall *call, int64_t side) {
-    return call->listSpans(call, 0, MOE_ABI_ALL, MOE_ABI_ALL, side);
+  return call->listSpans(call, 0, MOE_ABI_ALL, MOE_ABI_ALL, side);
 }
 
 static void move(MoeAbiCall *call, int isBack, int32_t *from, int32_t *to) {
-    call->groupStart(call, isBack ? "combine" : "dispatch", isBack);
-    const MoeAbiSpan *span =
-        list(call, isBack ? MoeAbiExpertSide : MoeAbiSourceSide);
-    for (; span->rows; ++span)
-      call->send(call, from + span->first, span->rows * 4, span->peer);
-    span = list(call, isBack ? MoeAbiSourceSide : MoeAbiExpertSide);
-    for (; span->rows; ++span)
-      call->receive(call, to + span->first, span->rows * 4, span->peer);
-    call->groupEnd(call);
+  call->groupStart(call, isBack ? "combine" : "dispatch", isBack);
+  const MoeAbiSpan *span =
+      list(call, isBack ? MoeAbiExpertSide : MoeAbiSourceSide);
+  for (; span->rows; ++span)
+    call->send(call, from + span->first, span->rows * 4, span->peer);
+  span = list(call, isBack ? MoeAbiSourceSide : MoeAbiExpertSide);
+  for (; span->rows; ++span)
+    call->receive(call, to + span->first, span->rows * 4, span->peer);
+  call->groupEnd(call);
 }
 
 static void run(MoeAbiCall *call, int isRagged) {
-    Workspace *memory = call->workspace;
-    Notes *notes = call->tensors[3];
-    call->clear(call, notes, 3);
-    add(call, call->tensors[0], memory->sent, call->rows[0], 0);
-    observe(call, "pack", 0);
-    if (isRagged) {
-      add(call, call->tensors[1], memory->counts, call->rows[1], 0);
-      call->shareCounts(call, 0, memory->counts, &notes->arrivals);
-      if (call->failed)
-        return;
-    }
-
-    move(call, 0, memory->sent, memory->arrived);
-    add(call, &notes->multiprocessorsDuring, &notes->multiprocessorsDuring, 1,
-        call->multiprocessors);
-    call->wait(call, 0);
+  Workspace *memory = call->workspace;
+  Notes *notes = call->tensors[3];
+  call->clear(call, notes, 3);
+  add(call, call->tensors[0], memory->sent, call->rows[0], 0);
+  observe(call, "pack", 0);
+  if (isRagged) {
+    add(call, call->tensors[1], memory->counts, call->rows[1], 0);
+    call->shareCounts(call, 0, memory->counts, &notes->arrivals);
     if (call->failed)
       return;
-    add(call, memory->arrived, memory->changed,
-        list(call, MoeAbiExpertRuns)->rows, 100 * call->rank + 100);
-    observe(call, "experts", &notes->arrivals);
+  }
 
-    move(call, 1, memory->changed, memory->returned);
-    call->wait(call, 1);
-    if (call->failed)
-      return;
-    add(call, memory->returned, call->tensors[2], call->rows[0], 0);
-    add(call, &notes->multiprocessorsAfter, &notes->multiprocessorsAfter, 1,
-        call->multiprocessors);
-    observe(call, "unpack", 0);
+  move(call, 0, memory->sent, memory->arrived);
+  add(call, &notes->multiprocessorsDuring, &notes->multiprocessorsDuring, 1,
+      call->multiprocessors);
+  call->wait(call, 0);
+  if (call->failed)
+    return;
+  add(call, memory->arrived, memory->changed,
+      list(call, MoeAbiExpertRuns)->rows, 100 * call->rank + 100);
+  observe(call, "experts", &notes->arrivals);
+
+  move(call, 1, memory->changed, memory->returned);
+  call->wait(call, 1);
+  if (call->failed)
+    return;
+  add(call, memory->returned, call->tensors[2], call->rows[0], 0);
+  add(call, &notes->multiprocessorsAfter, &notes->multiprocessorsAfter, 1,
+      call->multiprocessors);
+  observe(call, "unpack", 0);
 }
 
-void moe_run_0(MoeAbiCall *call) {
-    run(call, 1); }
-void moe_run_1(MoeAbiCall *call) {
-    run(call, 0); }
+void moe_run_0(MoeAbiCall *call) { run(call, 1); }
+void moe_run_1(MoeAbiCall *call) { run(call, 0); }
+void moe_run_2(MoeAbiCall *call) { run(call, 0); }
 
-int64_t moe_workspace_0(const MoeAbiCall *call) {
-    return sizeof(Workspace); }
-int64_t moe_workspace_1(const MoeAbiCall *call) {
-    return sizeof(Workspace); }
+int64_t moe_workspace_0(const MoeAbiCall *call) { return sizeof(Workspace); }
+int64_t moe_workspace_1(const MoeAbiCall *call) { return sizeof(Workspace); }
+int64_t moe_workspace_2(const MoeAbiCall *call) { return sizeof(Workspace); }
 
 // NOLINTEND(readability-identifier-naming)
