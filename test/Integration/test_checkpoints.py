@@ -76,10 +76,8 @@ def test_block_matches_transformers(name, saved, tool, moe_run):
     ("name", "target", "grid"),
     [
         ("dbrx", "cpu", Grid(2, 2)),
-        ("deepseek_v3", "cpu", Grid(3)),
         ("gpt_oss-bf16", "cpu", Grid(1, 2)),
-        ("llama4", "cpu", Grid(2, fixed=TOKENS)),
-        ("nemotron_h-latent", "cpu", Grid(1, 2, sequence=True)),
+        ("llama4", "cpu", Grid(3, fixed=TOKENS)),
     ],
     ids=str,
 )

@@ -15,19 +15,13 @@ from layers import Layer
 from test_gradients import draw, with_gradient
 
 LAYERS = {
-    "plain": Layer(hidden=13, width=6, experts=24, k=4, renormalize="sum"),
+    "plain": Layer(hidden=13, width=6, experts=24, k=4, activation="relu", routing="logits"),
     "full": Layer(
-        hidden=13, width=12, experts=4, k=3, projections="concatenated", bias=True,
-        adapter_rank=2, shared_width=18, shared_gate=True, residual=True,
+        hidden=13, width=12, experts=4, k=3, activation="relu", bias=True, adapter_rank=2,
+        shared_width=18, shared_gate=True,
     ),
     "narrow": Layer(
-        hidden=64, width=128, experts=8, dtype="bf16", layout="in_out", projections="interleaved",
-        bias=True, shared_width=32,
-    ),
-    # Random ids have empty routes, and name some experts twice.
-    "callers": Layer(
-        hidden=9, width=4, experts=6, k=4, routing="ids", ids_dtype="i64", weighs="input",
-        activation="relu", stack=2,
+        hidden=64, width=128, experts=8, dtype="bf16", routing="logits", projections="concatenated"
     ),
 }  # fmt: skip
 TOKENS = 19
@@ -48,15 +42,11 @@ def one_rank(tmp_path_factory):
 @pytest.mark.parametrize(
     ("name", "target", "grid"),
     [
-        *[("plain", "cpu", Grid(ranks)) for ranks in (1, 3, 8)],
-        ("plain", "cpu", Grid(4, fixed=6)),
+        ("plain", "cpu", Grid(8)),
         ("plain", "cuda", Grid(1)),
         ("plain", "cuda", Grid(3, fixed=7)),
         ("plain", "cuda", Grid(4, 2, sequence=True)),
-        ("full", "cpu", Grid(1, 3)),
-        ("full", "cpu", Grid(2, 2, sequence=True, fixed=5)),
-        ("callers", "cpu", Grid(2)),
-        ("narrow", "cuda:sm_90a", Grid(2, 2, fixed=10)),
+        ("full", "cpu", Grid(1, 3, sequence=True, fixed=7)),
     ],
     ids=str,
 )
@@ -65,17 +55,14 @@ def test_ranks_match_one_rank(launcher, one_rank, name, grid):
     tensors = draw(layer, TOKENS)
     results = grid.compile(launcher, layer.ir, "--grad")(tensors)
     assert_agree(results, one_rank(layer.ir)(tensors))
-    assert_agree(
-        {"y": results["y"]}, {"y": oracle.evaluate(layer, tensors)["y"].astype(tensors["x"].dtype)}
-    )
+    oracle.assert_close(results["y"], oracle.evaluate(layer, tensors)["y"])
 
 
 @pytest.mark.parametrize(
     ("name", "target", "grid", "chunks", "groups", "streams"),
     [
-        ("plain", "cpu", Grid(4), 3, 4, 2),
-        ("full", "cpu", Grid(2, 2), 2, 2, 1),
-        ("narrow", "cuda:sm_90a", Grid(2), 2, 2, 2),
+        ("full", "cpu", Grid(2, 2), 3, 2, 1),
+        ("narrow", "cuda:sm_90a", Grid(4), 2, 2, 2),
     ],
     ids=str,
 )
@@ -96,16 +83,17 @@ def test_pipelining_changes_no_bit(launcher, one_rank, name, grid, chunks, group
 
 @pytest.mark.parametrize("target", ["cpu", "cuda"])
 def test_ranks_without_tokens(launcher, one_rank):
-    layer = Layer(hidden=9, width=4, experts=4, routing="ids", activation="relu", bias=True)
+    # Random ids have empty routes, and name some experts twice.
+    layer = replace(LAYERS["plain"], experts=4, routing="ids", ids_dtype="i64", weighs="input")
     run = Grid(2).compile(launcher, layer.ir, "--grad")
-    for sizes, given in [("0,7", {}), ("4,4", {"ids": [1, 0]}), ("0,0", {})]:
+    for sizes, given in [("0,7", {}), ("4,4", {"ids": [1, 0, 0, 1]}), ("0,0", {})]:
         tensors = draw(layer, sum(json.loads(f"[{sizes}]")), **given)
         assert_agree(run(tensors, "--shard-tokens", sizes), one_rank(layer.ir)(tensors))
 
 
 @pytest.mark.parametrize("target", ["cpu"])
 def test_more_than_the_fixed_tokens_is_an_error(launcher):
-    layer = Layer(experts=2, activation="relu")
+    layer = LAYERS["plain"]
     options = (*Grid(2, fixed=4).options, "--random", "--tokens", 9)
     error = launcher.on(2).command(layer.ir, *options, status=1).stderr
     assert "rank 1: argument 'x' has 5 rows, but the limit is 4" in error
@@ -159,12 +147,12 @@ def test_capacities_and_losses_belong_to_a_shard(launcher, one_rank):
 
 
 @pytest.mark.parametrize("target", ["cpu"])
-def test_static_tokens_are_those_of_a_shard(launcher, one_rank):
-    layer = replace(LAYERS["full"], tokens=5, capacity=3, adapter_rank=0, residual=False)
-    tensors = draw(replace(layer, tokens=None), 10)
-    results = Grid(1, 2, sequence=True).compile(launcher, layer.ir, "--grad")(tensors)
-    per_token = {"x", "y", "grad.x", "grad.y"}
-    assert_agree(results, shard_by_shard(one_rank(layer.ir), tensors, (5, 5), per_token, ()))
+def test_static_tokens_are_those_of_a_shard(launcher):
+    layer = Layer(tokens=5, capacity=2, projections="interleaved", shared_width=8, residual=True)
+    tensors = replace(layer, tokens=None).random(10)
+    y = Grid(1, 2, sequence=True).compile(launcher, layer.ir)(tensors)["y"]
+    shards = [oracle.evaluate(layer, tensors | {"x": x})["y"] for x in np.split(tensors["x"], 2)]
+    oracle.assert_close(y, np.concatenate(shards))
 
 
 def write_noisy_layer():

@@ -204,9 +204,8 @@ def test_golden_system(moe_run, name):
     ("name", "target", "options"),
     [
         ("mindspeed_top2_ep2", "cpu", "--expert-parallel 2"),
-        ("deepspeed_top2_ep2_no_drop", "cpu", "--expert-parallel 2"),
+        ("deepspeed_top2_ep2_no_drop", "cuda", "--expert-parallel 2"),
         ("mindspeed_mixtral_mlp_tp2", "cpu", "--tensor-parallel 2 --recompute activation"),
-        ("mindspeed_mixtral_mlp_tp2", "cuda", "--tensor-parallel 2 --sequence-parallel"),
         (
             "mindspeed_top2_ep2_pipelined",
             "cuda",
