@@ -13,12 +13,12 @@
 // CHECK-SAME:    -> (tensor<?x10xf32> {moe.placement = #moe.placement<tokens>}, tensor<12xi32> {moe.placement = #moe.placement<local>})
 // CHECK:         moe.check_index expert {{.*}} : i64
 // RAGGED:        %[[COUNTS:[^,]+]], %[[SLOTS:[^,]+]], %[[SOURCES:.+]] = moe.route {{.*}} experts 12 : tensor<?x4xi32>
-// RAGGED:        moe.all_to_all %{{.+}}, %[[COUNTS]] ranks 4 tokens choices 4 : tensor<?x5xi32>
 // RAGGED:        %[[SENT:.+]] = moe.gather %[[X]] at %[[SOURCES]] k 4
+// RAGGED:        moe.all_to_all %{{.+}}, %[[COUNTS]] ranks 4 tokens choices 4 : tensor<?x5xi32>
 // RAGGED:        %[[TOKENS:[^,]+]], %{{.+}} = moe.all_to_all %[[SENT]], %[[COUNTS]] ranks 4 tokens choices 4
 // RAGGED:        %[[WEIGHTS:[^,]+]], %{{.+}} = moe.all_to_all {{.*}} : tensor<?x5xf32>
-// FIXED:         moe.all_to_all %{{[^,]+}} ranks 4 tokens : tensor<28x5xi32>
 // FIXED:         %[[SENT:.+]] = moe.combine %[[X]] at
+// FIXED:         moe.all_to_all %{{[^,]+}} ranks 4 tokens : tensor<28x5xi32>
 // FIXED:         %[[TOKENS:.+]] = moe.all_to_all %[[SENT]] ranks 4 tokens : tensor<28x16xf32>
 // FIXED:         %[[WEIGHTS:.+]] = moe.all_to_all {{.*}} : tensor<28x5xf32>
 // CHECK:         %[[OWN:[^,]+]], %[[OWN_SLOTS:[^,]+]], %[[OWN_SOURCES:.+]] = moe.route {{.*}} experts 3 sparsity 4
@@ -72,4 +72,19 @@ func.func @static_tokens_are_found_by_their_use(
   %routed = moe.combine %doubled at %slots : tensor<6x16xf32>, tensor<6x1xi32>
   %y = arith.addf %routed, %twos : tensor<6x16xf32>
   return %y, %loss : tensor<6x16xf32>, tensor<f32>
+}
+
+// CHECK-LABEL: func @a_rank_gets_no_more_routes_of_a_token_than_it_has_experts(
+// RAGGED:        moe.all_to_all {{.*}} : tensor<?x2xi32>
+// FIXED:         moe.all_to_all {{.*}} : tensor<28x2xi32>
+// CHECK:         moe.gather {{.*}} k 2
+// CHECK-NEXT:    moe.expert_matmul
+func.func @a_rank_gets_no_more_routes_of_a_token_than_it_has_experts(
+    %x: tensor<?x16xf32>, %logits: tensor<?x8xf32>, %w: tensor<8x10x16xf32>) -> tensor<?x10xf32> {
+  %ids, %weights = moe.gate %logits top_k 5 capacity 9 : tensor<?x8xf32>
+  %rows, %counts, %slots = moe.dispatch %x by %ids experts 8 : tensor<?x16xf32>, tensor<?x5xi32>
+  %out = moe.expert_matmul %rows, %w groups %counts : tensor<?x16xf32>, tensor<8x10x16xf32>
+  %y = moe.combine %out at %slots weights %weights
+      : tensor<?x10xf32>, tensor<?x5xi32>, tensor<?x5xf32>
+  return %y : tensor<?x10xf32>
 }

@@ -3,13 +3,22 @@
 
 #include "Partition.h"
 
-#include "../Generics.h"
+#include "../Decompose.h"
 #include "moe/Transforms/Extent.h"
 
 using namespace mlir;
 using namespace moe;
 
-static bool areDistinct(Value ids) { return ids.getDefiningOp<TopKOp>(); }
+/// Whether no token can name an expert twice.
+static bool areDistinct(Value ids) {
+  Value undropped = getIdsBeforeDrops(ids);
+  if (!undropped)
+    return ids.getDefiningOp<TopKOp>();
+  return llvm::all_of(
+             ids.getDefiningOp<linalg::GenericOp>().getIndexingMapsArray(),
+             std::mem_fn(&AffineMap::isIdentity)) &&
+         areDistinct(undropped);
+}
 
 namespace {
 class Mover {
@@ -68,7 +77,7 @@ private:
   Value slots;
   /// [sent rows, k]: see `buildLocalIds`.
   Value localIds;
-  Operation *lastSend = nullptr;
+  Operation *firstSend = nullptr, *lastSend = nullptr;
   DenseMap<std::pair<Value, Payload>, Value> received;
 };
 } // namespace
@@ -205,11 +214,9 @@ Value Mover::exchange(Value rows, bool back) {
   Value counts = outward ? outward.getCounts() : Value(), size;
   if (outward && back)
     size = b.createOrFold<tensor::DimOp>(origins, 0);
-  auto op = AllToAllOp::create(b, rows, counts, size, ranks, to.stride, back,
-                               /*tokens=*/true, outward ? choices : 1);
-  if (!back)
-    lastSend = op;
-  return op.getResultRows();
+  return AllToAllOp::create(b, rows, counts, size, ranks, to.stride, back,
+                            /*tokens=*/true, outward ? choices : 1)
+      .getResultRows();
 }
 
 /// Sends the tokens' rows of `tensor`, if there is one, as soon as it exists.
@@ -219,16 +226,25 @@ Value Mover::send(Value tensor, Payload payload) {
   Value &result = received[{tensor, payload}];
   if (result)
     return result;
+  // With no exchange between them, the copies share a stage.
   Operation *producer = tensor.getDefiningOp();
-  b.setInsertionPointAfter(
-      producer && lastSend->isBeforeInBlock(producer) ? producer : lastSend);
+  if (producer && firstSend->isBeforeInBlock(producer))
+    b.setInsertionPointAfter(producer);
+  else
+    b.setInsertionPoint(firstSend);
   bool isWeights = payload == Payload::Weights;
   if (isWeights && !getElementTypeOrSelf(tensor).isF32())
     tensor = b.convertAll(tensor, b.getF32Type());
   Value rows =
       outward ? Value(GatherOp::create(b, tensor, origins, nullptr, choices))
               : Value(CombineOp::create(b, tensor, origins, nullptr));
-  return result = exchange(isWeights ? compact(rows) : rows, /*back=*/false);
+  if (isWeights)
+    rows = compact(rows);
+  if (rows.getDefiningOp()->isBeforeInBlock(lastSend))
+    b.setInsertionPointAfter(lastSend);
+  result = exchange(rows, /*back=*/false);
+  lastSend = result.getDefiningOp();
+  return result;
 }
 
 /// Gives the section's tensors rows for the routes of received tokens.
@@ -272,6 +288,7 @@ void Mover::move() {
   to.fixedTokens ? planFixed(keys) : planRagged(keys);
   localIds = buildLocalIds(keys);
   Value raised = exchange(compact(localIds), /*back=*/false);
+  firstSend = lastSend = raised.getDefiningOp();
   Value ownIds =
       b.map(b.sizes(raised), b.getI32Type(), {raised},
             [&](ValueRange in) { return b.subtract(in[0], b.i32(1)); });
