@@ -157,3 +157,58 @@ func.func @constant_seed(%x: tensor<?x4xf32>) -> tensor<?x4xf32> {
   %noise = moe.random %seed like %x : tensor<2xi64>, tensor<?x4xf32>
   return %noise : tensor<?x4xf32>
 }
+
+// -----
+
+func.func @experts_in_a_branch(
+    %x: tensor<?x4xf32>, %ids: tensor<?x3xi32>, %w: tensor<6x4x4xf32>, %on: i1) -> tensor<?x4xf32> {
+  %rows, %counts, %slots = moe.dispatch %x by %ids experts 6 : tensor<?x4xf32>, tensor<?x3xi32>
+  %out = scf.if %on -> tensor<?x4xf32> {
+    // expected-error @+1 {{they are inside 'scf.if'}}
+    %product = moe.expert_matmul %rows, %w groups %counts : tensor<?x4xf32>, tensor<6x4x4xf32>
+    scf.yield %product : tensor<?x4xf32>
+  } else {
+    scf.yield %rows : tensor<?x4xf32>
+  }
+  %y = moe.combine %out at %slots : tensor<?x4xf32>, tensor<?x3xi32>
+  return %y : tensor<?x4xf32>
+}
+
+// -----
+
+func.func @rows_as_columns(%x: tensor<5x4xf32>, %ids: tensor<5x1xi32>, %w: tensor<6x4x4xf32>)
+    -> tensor<5x4xf32> {
+  %rows, %counts, %slots = moe.dispatch %x by %ids experts 6 : tensor<5x4xf32>, tensor<5x1xi32>
+  %init = tensor.empty() : tensor<4x5xf32>
+  %columns = linalg.transpose ins(%rows : tensor<5x4xf32>) outs(%init : tensor<4x5xf32>) permutation = [1, 0]
+  // expected-error @+1 {{the dispatched rows are not the rows of 'tensor<4x5xf32>'}}
+  %bounded = math.tanh %columns : tensor<4x5xf32>
+  %again = linalg.transpose ins(%bounded : tensor<4x5xf32>) outs(%rows : tensor<5x4xf32>) permutation = [1, 0]
+  %out = moe.expert_matmul %again, %w groups %counts : tensor<5x4xf32>, tensor<6x4x4xf32>
+  %y = moe.combine %out at %slots : tensor<5x4xf32>, tensor<5x1xi32>
+  return %y : tensor<5x4xf32>
+}
+
+// -----
+
+func.func @rows_as_tokens(%x: tensor<?x4xf32>, %ids: tensor<?x1xi32>, %w: tensor<6x4x4xf32>)
+    -> tensor<?x4xf32> {
+  %rows, %counts, %slots = moe.dispatch %x by %ids experts 6 : tensor<?x4xf32>, tensor<?x1xi32>
+  %out = moe.expert_matmul %rows, %w groups %counts : tensor<?x4xf32>, tensor<6x4x4xf32>
+  // expected-error @+1 {{dispatched rows are routed again}}
+  %again, %same_counts, %same_slots = moe.dispatch %out by %ids experts 6 : tensor<?x4xf32>, tensor<?x1xi32>
+  %y = moe.combine %again at %slots : tensor<?x4xf32>, tensor<?x1xi32>
+  return %y : tensor<?x4xf32>
+}
+
+// -----
+
+// expected-error @+1 {{cannot be partitioned with several blocks}}
+func.func @loop(%x: tensor<4xf32>, %again: i1) -> tensor<4xf32> {
+  cf.br ^body(%x : tensor<4xf32>)
+^body(%old: tensor<4xf32>):
+  %new = math.tanh %old : tensor<4xf32>
+  cf.cond_br %again, ^body(%new : tensor<4xf32>), ^end
+^end:
+  return %new : tensor<4xf32>
+}

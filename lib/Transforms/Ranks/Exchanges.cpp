@@ -38,6 +38,7 @@ public:
 private:
   enum class Payload { Tokens, Weights };
 
+  /// The owner of an expert, or the rank of a key. -1 stays.
   Value getOwner(Value id) {
     return b.select(b.isPresent(id), b.divide(id, b.i32(localExperts)), id);
   }
@@ -169,28 +170,28 @@ Value Mover::buildLocalIds(Value keys) {
   if (!outward)
     byRow = tensor::CollapseShapeOp::create(
         b, origins, ArrayRef<ReassociationIndices>{{0, 1}});
+  auto lookUp = [&](Value origin, Value row, Value choice) {
+    Value token = origin, rank;
+    if (outward) {
+      token = b.divide(origin, b.i32(choices));
+      rank = getOwner(b.at(keys, {token, remainder(origin, choices)}));
+    } else {
+      rank = b.divide(row, b.i32(to.fixedTokens));
+    }
+    Value id = b.at(ids, {token, choice});
+    Value owner = b.divide(rank, b.i32(to.slices));
+    Value isThere = b.equal(getOwner(id), owner);
+    Value local = remainder(id, localExperts);
+    local = b.add(local, b.i32(1));
+    return b.select(isThere, local, b.i32(0));
+  };
+  auto body = [&](ValueRange in) {
+    Value row = b.toI32(b.position(0)), choice = b.position(1);
+    Value isLive = b.isPresent(in[0]), empty = b.i32(0);
+    return b.when(isLive, [&] { return lookUp(in[0], row, choice); }, empty);
+  };
   return b.map({b.size(byRow, 0), b.getIndexAttr(k)}, b.getI32Type(), {byRow},
-               [&](ValueRange in) {
-                 Value row = b.toI32(b.position(0)), choice = b.position(1);
-                 auto lookUp = [&] {
-                   Value token = in[0], rank;
-                   if (outward) {
-                     token = b.divide(in[0], b.i32(choices));
-                     Value key = b.at(keys, {token, remainder(in[0], choices)});
-                     rank = b.divide(key, b.i32(localExperts));
-                   } else {
-                     rank = b.divide(row, b.i32(to.fixedTokens));
-                   }
-                   Value id = b.at(ids, {token, choice});
-                   Value owner = b.divide(rank, b.i32(to.slices));
-                   Value isThere = b.equal(getOwner(id), owner);
-                   Value local = remainder(id, localExperts);
-                   local = b.add(local, b.i32(1));
-                   return b.select(isThere, local, b.i32(0));
-                 };
-                 Value isLive = b.isPresent(in[0]);
-                 return b.when(isLive, lookUp, b.i32(0));
-               });
+               body);
 }
 
 /// If a rank has fewer experts than a token has routes, a column for each of

@@ -111,7 +111,7 @@ FailureOr<Sections> moe::findSections(func::FuncOp function) {
       return failure();
     for (Operation &op : function.front()) {
       if (llvm::none_of(op.getResults(), isRows) &&
-          !(isa<CombineOp>(op) && isRows(op.getOperand(0))))
+          (isa<tensor::DimOp>(op) || llvm::none_of(getInputs(&op), isRows)))
         continue;
       if (failed(checkOp(&op, section, shardValues)))
         return failure();
