@@ -197,7 +197,12 @@ Expected<SharedFile> Checkpoint::Impl::openShardOf(StringRef name) {
   return shard;
 }
 
-Checkpoint::Checkpoint(std::unique_ptr<Impl> impl) : impl(std::move(impl)) {}
+Checkpoint::Checkpoint(std::unique_ptr<Impl> filled) : impl(std::move(filled)) {
+  for (StringRef name : impl->shardOf.keys())
+    impl->names.push_back(name.str());
+  sort(impl->names);
+}
+
 Checkpoint::Checkpoint(Checkpoint &&) = default;
 Checkpoint &Checkpoint::operator=(Checkpoint &&) = default;
 Checkpoint::~Checkpoint() = default;
@@ -208,9 +213,20 @@ Expected<Checkpoint> Checkpoint::open(StringRef path) {
   if (Error error =
           fs::is_directory(path) ? impl->addFolder() : impl->addFile(path))
     return error;
-  for (StringRef name : impl->shardOf.keys())
-    impl->names.push_back(name.str());
-  sort(impl->names);
+  return Checkpoint(std::move(impl));
+}
+
+Checkpoint Checkpoint::describe(StringRef name,
+                                ArrayRef<TensorDescription> tensors) {
+  auto impl = std::make_unique<Impl>();
+  auto shard = std::make_shared<SafetensorsFile>();
+  impl->path = shard->path = name;
+  for (const TensorDescription &tensor : tensors) {
+    shard->entries[tensor.name] = {.dtype = tensor.dtype,
+                                   .shape = tensor.shape};
+    impl->shardOf[tensor.name] = name;
+  }
+  impl->openShards[name] = shard;
   return Checkpoint(std::move(impl));
 }
 

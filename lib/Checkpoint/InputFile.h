@@ -16,6 +16,8 @@ public:
   /// Also refuses the pointer that Git LFS leaves in place of a file.
   static llvm::Expected<InputFile> open(llvm::StringRef path);
 
+  /// No file: every read fails.
+  InputFile() : InputFile(llvm::sys::fs::kInvalidFile, 0) {}
   InputFile(InputFile &&other)
       : handle(std::exchange(other.handle, llvm::sys::fs::kInvalidFile)),
         size(other.size) {}

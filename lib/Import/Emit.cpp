@@ -60,6 +60,7 @@ private:
                  const ExpertWeights &tensors, Multiply multiply);
   Sum emitRouted(Value x, GateOp gate);
   Value emitTotal(Value x, Sum routed);
+  Value emitRouting(StringRef name, GateOp gate, Routing routing, Type result);
 
   const Layer &layer;
   const Weights &weights;
@@ -256,10 +257,31 @@ Value LayerEmitter::emitTotal(Value x, Sum routed) {
   });
 }
 
+Value LayerEmitter::emitRouting(StringRef name, GateOp gate, Routing routing,
+                                Type result) {
+  Value value =
+      routing == Routing::Logits ? Value(gate.getLogits()) : gate.getWeights();
+  double factor =
+      routing == Routing::WeightsOverTopK ? 1.0 / double(layer.router.topK) : 1;
+  if (factor == 1 && result.isF32())
+    return value;
+  return elementwise(name, value, result,
+                     [&](ArrayRef<Value> in) { return mul(in[0], factor); });
+}
+
 void LayerEmitter::emit() {
   Value x = addArgument(
       "x", {"x", weights.dtype, {ShapedType::kDynamic, layer.hidden}});
-  finish(emitTotal(x, emitRouted(x, emitGate(x))));
+  GateOp gate = emitGate(x);
+  const Outputs &outputs = layer.outputs;
+  addResult(outputs.keepsRows ? "rows" : "y",
+            emitTotal(x, emitRouted(x, gate)));
+  if (outputs.second)
+    addResult("second", emitRouting("second", gate, *outputs.second, element));
+  if (layer.returnsLogits)
+    addResult("logits",
+              emitRouting("reported", gate, outputs.logits, getF32Type()));
+  finish();
 }
 
 OwningOpRef<ModuleOp> importer::emitLayer(MLIRContext &context,

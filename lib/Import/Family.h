@@ -84,6 +84,17 @@ struct SharedRule {
   Number limit;      // If given, replaces the routed experts'; 0 is no limit.
   bool hasSigmoidGate = false;
   Switch averaged;
+  bool isBesideModule = false; // In transformers, the block's owner adds it.
+};
+
+/// A result of the router, which a module may pass on.
+enum class Routing { Logits, Weights, WeightsOverTopK };
+
+/// What the block's module in transformers returns, and its router reports.
+struct Outputs {
+  bool keepsRows = false; // The result stays [tokens, hidden].
+  std::optional<Routing> second;
+  Routing logits = Routing::Logits;
 };
 
 /// An expert's tensors. A gated expert has `gateUp`, or else `gate` and `up`.
@@ -116,6 +127,8 @@ struct Family {
   ExpertRule experts;
   SharedRule shared;
   llvm::StringRef unsupported; // A key that must be absent, null or false.
+  std::vector<Number> noise;   // Rates of jitter and dropout in training.
+  Outputs outputs;
   Naming names;
 };
 

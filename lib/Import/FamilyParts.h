@@ -94,7 +94,17 @@ inline SharedRule qwenShared(std::optional<int64_t> width) {
 }
 
 inline SharedRule graniteShared(int64_t width) {
-  return {.count = 1, .width = {"shared_intermediate_size", width}};
+  return {.count = 1,
+          .width = {"shared_intermediate_size", width},
+          .isBesideModule = true};
+}
+
+inline std::vector<Number> mixtralNoise() {
+  return {{"router_jitter_noise", 0}};
+}
+
+inline std::vector<Number> switchNoise() {
+  return {{"router_jitter_noise", 0.01}, {"dropout_rate", 0.1}};
 }
 
 inline constexpr ExpertNames stacked = {.up = "experts.up_proj",

@@ -1,4 +1,4 @@
-// Reads a folder's config, picks its family and imports one layer.
+// Reads a model's config, picks its family and imports one layer.
 
 #include "moe/Import/Import.h"
 
@@ -101,40 +101,35 @@ static Error verify(mlir::ModuleOp module) {
   return Error::success();
 }
 
-Expected<mlir::OwningOpRef<mlir::ModuleOp>>
-moe::importLayer(mlir::MLIRContext &context, StringRef folder,
-                 const ImportOptions &options) {
-  if (!sys::fs::is_directory(folder))
-    return makeError("'{0}' is not a folder; give the local folder that holds "
-                     "config.json",
-                     folder);
-  std::string configPath = joinPath(folder, "config.json");
-  auto inConfig = [&](Error error) {
-    return createFileError(configPath, std::move(error));
-  };
-  Expected<json::Object> top = readJsonObject(configPath);
-  if (!top)
-    return top.takeError();
-  const Family *family;
-  if (Error error = findFamily(*top, options.stack).moveInto(family))
-    return inConfig(std::move(error));
-  ConfigChain configs = findConfigs(*top, family->stack);
+using Imported = Expected<mlir::OwningOpRef<mlir::ModuleOp>>;
 
-  bool hasWeights = Checkpoint::hasWeights(folder);
+/// `openWeights` is null for a model that has none.
+static Imported importFrom(mlir::MLIRContext &context, const json::Object &top,
+                           StringRef configName,
+                           function_ref<Expected<Checkpoint>()> openWeights,
+                           const ImportOptions &options) {
+  auto inConfig = [&](Error error) {
+    return createFileError(configName, std::move(error));
+  };
+  const Family *family;
+  if (Error error = findFamily(top, options.stack).moveInto(family))
+    return inConfig(std::move(error));
+  ConfigChain configs = findConfigs(top, family->stack);
+
+  bool hasWeights = bool(openWeights);
   if (std::optional<std::string> format = findQuantization(configs);
       format && (hasWeights || !options.dtype))
     return inConfig(makeError(
         "the model is quantised ({0}), which is not supported yet{1}", *format,
         hasWeights ? "" : "; --dtype imports a float layer of its size"));
 
-  Expected<Layer> layer =
-      describeLayer(*family, *configs.back(), options.layer);
+  Expected<Layer> layer = describeLayer(*family, *configs.back(), options);
   if (!layer)
     return inConfig(layer.takeError());
 
   Weights weights;
   if (hasWeights) {
-    Expected<Checkpoint> checkpoint = Checkpoint::open(folder);
+    Expected<Checkpoint> checkpoint = openWeights();
     if (!checkpoint)
       return checkpoint.takeError();
     if (Error error = findWeights(*checkpoint, *family, *layer, options)
@@ -152,6 +147,37 @@ moe::importLayer(mlir::MLIRContext &context, StringRef folder,
   if (Error error = ::verify(*module))
     return inConfig(std::move(error));
   return module;
+}
+
+Imported moe::importLayer(mlir::MLIRContext &context, StringRef folder,
+                          const ImportOptions &options) {
+  if (!sys::fs::is_directory(folder))
+    return makeError("'{0}' is not a folder; give the local folder that holds "
+                     "config.json",
+                     folder);
+  std::string configPath = joinPath(folder, "config.json");
+  Expected<json::Object> top = readJsonObject(configPath);
+  if (!top)
+    return top.takeError();
+  if (!Checkpoint::hasWeights(folder))
+    return importFrom(context, *top, configPath, nullptr, options);
+  return importFrom(
+      context, *top, configPath, [&] { return Checkpoint::open(folder); },
+      options);
+}
+
+Imported moe::importLayer(mlir::MLIRContext &context, StringRef config,
+                          ArrayRef<TensorDescription> tensors,
+                          const ImportOptions &options) {
+  constexpr StringLiteral configName = "config";
+  Expected<json::Object> top = parseJsonObject(config);
+  if (!top)
+    return createFileError(configName, top.takeError());
+  if (tensors.empty())
+    return importFrom(context, *top, configName, nullptr, options);
+  return importFrom(
+      context, *top, configName,
+      [&] { return Checkpoint::describe("tensors", tensors); }, options);
 }
 
 void moe::printModelTypes(raw_ostream &stream) {

@@ -223,11 +223,21 @@ static std::optional<Expert> readShared(Config &config, const Family &family,
   return readExpert(config, activation, width, config.get(rule.bias));
 }
 
+static void checkIsNoiseless(Config &config, const Family &family) {
+  for (const Number &rate : family.noise)
+    if (config.get(rate) > 0)
+      config.complain("'" + rate.keys + "' adds noise in training");
+}
+
 Expected<Layer> importer::describeLayer(const Family &family,
                                         const json::Object &fields,
-                                        int64_t index) {
-  Config config(fields, index);
-  checkIsMoE(config, family, index);
+                                        const ImportOptions &options) {
+  Config config(fields, options.layer);
+  // A module exists, whichever stack it is in; only its kind can rule it out.
+  if (!options.asModule || !family.layers.kinds.empty())
+    checkIsMoE(config, family, options.layer);
+  if (options.training)
+    checkIsNoiseless(config, family);
   if (std::optional<Config::Field> field =
           findGiven(config, family.unsupported);
       field && *field->value != false)
@@ -245,7 +255,11 @@ Expected<Layer> importer::describeLayer(const Family &family,
       .shared = readShared(config, family, width),
       .sharedHasSigmoidGate = family.shared.hasSigmoidGate,
       .sharedIsAveraged = isOn(config, family.shared.averaged),
-      .outputBias = family.experts.outputBias};
+      .outputBias = family.experts.outputBias,
+      .outputs = options.asModule ? family.outputs : Outputs(),
+      .returnsLogits = options.routerLogits};
+  if (options.asModule && family.shared.isBesideModule)
+    layer.shared.reset();
   if (layer.experts > MoEDialect::maxExperts)
     config.complain(formatv("{0} experts are over the limit of {1}",
                             layer.experts, MoEDialect::maxExperts));

@@ -5,6 +5,8 @@
 
 #include "Family.h"
 
+#include "moe/Import/Import.h"
+
 namespace moe::importer {
 
 enum class Function { Silu, Gelu, GeluTanh, Relu, SquaredRelu };
@@ -43,11 +45,13 @@ struct Layer {
   std::optional<Expert> shared;
   bool sharedHasSigmoidGate, sharedIsAveraged;
   bool outputBias;
+  Outputs outputs;
+  bool returnsLogits;
 };
 
 llvm::Expected<Layer> describeLayer(const Family &family,
                                     const llvm::json::Object &config,
-                                    int64_t index);
+                                    const ImportOptions &options);
 
 } // namespace moe::importer
 

@@ -28,13 +28,18 @@ DictionaryAttr LayerBuilder::bindTo(StringRef tensor) {
       getNamedAttr(MoEDialect::nameAttrName, getStringAttr(tensor)));
 }
 
-void LayerBuilder::finish(Value y) {
-  y.setLoc(named("y"));
-  func::ReturnOp::create(*this, getUnknownLoc(), y);
-  function.setType(
-      getFunctionType(function.front().getArgumentTypes(), y.getType()));
+void LayerBuilder::addResult(StringRef name, Value value) {
+  results.push_back(value);
+  resultAttrs.push_back(bindTo(name));
+}
+
+void LayerBuilder::finish() {
+  results.front().setLoc(named("y"));
+  func::ReturnOp::create(*this, getUnknownLoc(), results);
+  function.setType(getFunctionType(function.front().getArgumentTypes(),
+                                   ValueRange(results)));
   function.setAllArgAttrs(argumentAttrs);
-  function.setResultAttrs(0, bindTo("y"));
+  function.setAllResultAttrs(resultAttrs);
 
   // Sizes and constants were emitted wherever they were needed.
   IRRewriter rewriter(getContext());

@@ -17,7 +17,8 @@ public:
 
   /// Starts a function with no arguments in `module`.
   explicit LayerBuilder(mlir::ModuleOp module);
-  void finish(Value y);
+  void addResult(llvm::StringRef name, Value value);
+  void finish();
 
   mlir::Location named(const llvm::Twine &name);
   mlir::Type getElementType(DType dtype);
@@ -47,7 +48,8 @@ private:
   mlir::DictionaryAttr bindTo(llvm::StringRef tensor);
 
   mlir::func::FuncOp function;
-  llvm::SmallVector<mlir::Attribute> argumentAttrs;
+  llvm::SmallVector<mlir::Attribute> argumentAttrs, resultAttrs;
+  llvm::SmallVector<Value> results;
 };
 
 } // namespace moe::importer

@@ -10,11 +10,7 @@
 
 namespace moe::importer {
 
-struct Weight {
-  std::string name;
-  DType dtype;
-  llvm::SmallVector<int64_t, 4> shape;
-};
+using Weight = TensorDescription;
 
 struct Linear {
   Weight matrix;

@@ -92,7 +92,7 @@ def test_every_model_type_has_a_case(tool):
     for line in tool("moe-import", "--list").stdout.splitlines():
         model_type, _, stack = line.partition(" --stack ")
         assert (
-            same_as.get(model_type, re.sub("_(text|thinker)$", "", model_type)),
+            same_as.get(model_type, re.sub("_(text|thinker|talker_text)$", "", model_type)),
             stack,
         ) in tested
 

@@ -50,6 +50,13 @@ private:
   std::vector<Piece> pieces;
 };
 
+/// A tensor's name, type and shape, without its elements.
+struct TensorDescription {
+  std::string name;
+  DType dtype;
+  llvm::SmallVector<int64_t, 4> shape;
+};
+
 /// A set of named tensors. All members are thread-safe.
 class Checkpoint {
 public:
@@ -57,6 +64,11 @@ public:
   /// `model.safetensors.index.json`. A shard is opened only when `find` needs
   /// it, so the others may be absent.
   static llvm::Expected<Checkpoint> open(llvm::StringRef path);
+
+  /// A checkpoint whose tensors can be found, but not read. Errors call it
+  /// `name`.
+  static Checkpoint describe(llvm::StringRef name,
+                             llvm::ArrayRef<TensorDescription> tensors);
 
   /// Whether `folder` holds anything that looks like weights, in any format.
   static bool hasWeights(llvm::StringRef folder);
