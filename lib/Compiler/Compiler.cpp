@@ -13,11 +13,12 @@
 using namespace mlir;
 using namespace moe;
 
-/// A fused copy of `module`, or null.
+/// A fused and scheduled copy of `module`, or null.
 static OwningOpRef<ModuleOp> fuse(ModuleOp module) {
   OwningOpRef<ModuleOp> fused = module.clone();
   PassManager pm(module.getContext());
   buildFusePipeline(pm);
+  pm.addPass(createSchedulePass());
   if (failed(pm.run(*fused)))
     return nullptr;
   return fused;

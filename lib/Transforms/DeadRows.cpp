@@ -2,6 +2,7 @@
 
 #include "DeadRows.h"
 #include "Matchers.h"
+#include "moe/Transforms/Extent.h"
 #include "moe/Transforms/Views.h"
 
 #include "mlir/Dialect/Tensor/IR/Tensor.h"
@@ -98,6 +99,14 @@ void moe::maskDeadRows(ExpertMatmulOp op) {
       ZeroDeadRowsOp::create(builder, op.getLoc(), op, op.getCounts());
   for (OpOperand *use : uses)
     use->set(masked);
+}
+
+Value moe::findHidingCounts(Value value, ArrayRef<ExpertMatmulOp> products) {
+  for (ExpertMatmulOp product : products)
+    if (haveSameRows(value, product) &&
+        !moe::showsDeadRows(value, product.getCounts()))
+      return product.getCounts();
+  return nullptr;
 }
 
 static constexpr StringLiteral needlessAttrName = "moe.needless";

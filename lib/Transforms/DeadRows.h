@@ -15,6 +15,11 @@ bool showsDeadRows(mlir::Value tensor, mlir::Value counts);
 /// Puts `moe.zero_dead_rows` between a product and each reader that shows them.
 void maskDeadRows(ExpertMatmulOp op);
 
+/// The counts of one of `products`, if `value` has its rows and nothing can see
+/// the dead ones. Otherwise null.
+mlir::Value findHidingCounts(mlir::Value value,
+                             llvm::ArrayRef<ExpertMatmulOp> products);
+
 /// `rows` with zeros for dead rows that nothing will read. Where most rows are
 /// dead, `dropNeedlessZeros` leaves them unwritten instead.
 mlir::Value hideDeadRows(mlir::ImplicitLocOpBuilder &b, mlir::Value rows,

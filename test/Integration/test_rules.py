@@ -230,3 +230,28 @@ def test_combine_by_a_callers_slots(moe_run, rows):
     np.add.at(expected, slots, factors * tensors["weights"])
     np.testing.assert_array_equal(results["grad.rows"][:, 0], expected)
     np.testing.assert_array_equal(results["grad.weights"], factors * tensors["rows"][slots, 0])
+
+
+def test_dead_rows_stay_out_of_the_gradients_of_what_experts_share(moe_run):
+    """A dead row is zero, so a norm with no epsilon makes it NaN."""
+    function = Function()
+    x, ids = function.argument("x", (None, 6), "f32"), function.argument("ids", (None, 2), "i32")
+    rows, counts, slots = function.dispatch(x, ids, 3)
+    up = function.expert_matmul(rows, function.argument("w", (3, 8, 6), "f32"), counts)
+    squares = function.sum_rows(lambda v: v * v, up, keep_axis=True)
+    gain = function.argument("gain", (8,), "f32")
+    normed = function.map(lambda v, s, g: v * s.math("rsqrt") * g, "f32", up, squares, gain)
+    down = function.project(normed, function.argument("down", (5, 8), "f32"))
+    ir = function.finish(y=function.combine(down, slots))
+
+    def evaluate(t):
+        up = np.einsum("th,tkfh->tkf", t["x"], t["w"][t["ids"]])
+        normed = up / np.linalg.norm(up, axis=2, keepdims=True) * t["gain"]
+        return {"y": np.einsum("tkf,nf,tk->tn", normed, t["down"], t["ids"] >= 0)}
+
+    rng = np.random.default_rng(0)
+    shapes = {"x": (9, 6), "w": (3, 8, 6), "gain": (8,), "down": (5, 8), "grad.y": (9, 5)}
+    tensors = {name: rng.standard_normal(shape, np.float32) for name, shape in shapes.items()}
+    tensors["ids"] = rng.integers(-1, 3, (9, 2), np.int32)
+    assert (tensors["ids"] < 0).any()
+    assert_gradients(evaluate, tensors, moe_run(ir, tensors, "--grad"))

@@ -35,6 +35,10 @@ public:
   mlir::LogicalResult propagate(mlir::OpBuilder &builder,
                                 llvm::ArrayRef<mlir::Operation *> ops);
 
+  /// For an op on dispatched rows whose dead rows nothing can see: their
+  /// counts.
+  llvm::DenseMap<mlir::Operation *, mlir::Value> hiddenDeadRows;
+
   struct SliceTerm {
     mlir::tensor::ExtractSliceOp slice;
     mlir::Value term;

@@ -1,5 +1,6 @@
 // Adds the requested gradients to a function, and splits the step that results.
 
+#include "../DeadRows.h"
 #include "../Decompose.h"
 #include "../RowOps.h"
 #include "Rules.h"
@@ -151,6 +152,11 @@ static LogicalResult addGradients(func::FuncOp function, ArrayRef<Tensor> wrt,
   for (const Tensor &argument : wrt)
     adjoints.activate(argument.value);
   adjoints.follow(forward);
+  auto products = llvm::to_vector(body.getOps<ExpertMatmulOp>());
+  for (auto generic : body.getOps<linalg::GenericOp>())
+    if (generic.getNumResults() == 1)
+      adjoints.hiddenDeadRows[generic] =
+          findHidingCounts(generic.getResult(0), products);
   for (const Tensor &result : of) {
     Value gradient =
         takeGradient(function, result, getElementTypeOrSelf(result.value));

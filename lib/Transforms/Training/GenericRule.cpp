@@ -127,6 +127,7 @@ private:
   Value repeatExtremum(OpOperand &init, Value &candidate);
   void seedExtremum(OpOperand &init, Value candidate, Value gradient);
   Value scatter(Value term, Value tensor, ValueRange indices);
+  Value skipDeadRows(Value term, AffineMap sumMap);
   Value sumForOperand(Value term, OpOperand &operand);
 
   GenericBuilder &b;
@@ -367,8 +368,35 @@ Value GenericRule::scatter(Value term, Value tensor, ValueRange indices) {
       getMap(sizes.size(), axes), wide, keepIfNamed);
 }
 
+/// Keeps dead rows out of a sum over all rows, since 0 times their NaN is NaN.
+Value GenericRule::skipDeadRows(Value term, AffineMap sumMap) {
+  Value counts = adjoints.hiddenDeadRows.lookup(op);
+  AffineMap resultMap = op.getIndexingMapsArray().back();
+  auto row = counts && resultMap.getNumResults() > 0
+                 ? dyn_cast<AffineDimExpr>(resultMap.getResult(0))
+                 : nullptr;
+  if (!row || sumMap.isFunctionOfDim(row.getPosition()))
+    return term;
+  // A product of zeroed rows is still an outer product, and so fast.
+  if (matchContraction(op)) {
+    for (auto [tensor, map] : llvm::zip_equal(tensors, maps))
+      if (map.getNumResults() == 2 && map.getResult(0) == row &&
+          isStageFloat(tensor))
+        tensor = ZeroDeadRowsOp::create(b, tensor, counts);
+    return term;
+  }
+  Value ones = buildOnes(b, op.getResult(0), 1, b.getF32Type());
+  Value live =
+      read(ZeroDeadRowsOp::create(b, ones, counts),
+           AffineMap::get(loopSizes.size(), 0,
+                          {row, b.getAffineConstantExpr(0)}, b.getContext()));
+  return inside.select(inside.equal(live, inside.f32(1)), term,
+                       inside.constant(b.getZeroAttr(term.getType())));
+}
+
 Value GenericRule::sumForOperand(Value term, OpOperand &operand) {
   AffineMap map = op.getMatchingIndexingMap(&operand);
+  term = skipDeadRows(term, map);
   bool readsAll = llvm::all_of(
       llvm::zip_equal(map.getResults(), op.getShape(&operand)), [](auto axis) {
         return isa<AffineDimExpr>(std::get<0>(axis)) || std::get<1>(axis) == 1;
@@ -411,7 +439,9 @@ LogicalResult GenericRule::run() {
     if (Value term = scalars.get(inside, lookup)) {
       terms.push_back(term);
       adjoints.add(lookup.getTensor(), [&] {
-        return scatter(term, lookup.getTensor(), lookup.getIndices());
+        AffineMap none = AffineMap::get(loopSizes.size(), 0, b.getContext());
+        return scatter(skipDeadRows(term, none), lookup.getTensor(),
+                       lookup.getIndices());
       });
     }
   SetVector<Value> needed = findCone(terms).values;

@@ -52,11 +52,8 @@ static Value buildCarrier(Value value, ArrayRef<ExpertMatmulOp> products) {
       isCollective(value.getDefiningOp()))
     return value;
   b.setInsertionPoint(value.getParentBlock()->getTerminator());
-  for (ExpertMatmulOp product : products)
-    if (haveSameRows(value, product) &&
-        !showsDeadRows(value, product.getCounts()))
-      return hideDeadRows(b, value, product.getCounts());
-  return value;
+  Value counts = findHidingCounts(value, products);
+  return counts ? hideDeadRows(b, value, counts) : value;
 }
 
 /// An argument whose rows are all that `ops` need may give way to another.
