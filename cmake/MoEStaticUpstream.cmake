@@ -13,14 +13,18 @@ foreach(library lldCommon lldELF)
 endforeach()
 
 function(moe_link_static_upstream program)
-  set_target_properties(${program} PROPERTIES
-    MOE_STATIC_UPSTREAM ON POSITION_INDEPENDENT_CODE OFF)
+  set_target_properties(${program} PROPERTIES MOE_STATIC_UPSTREAM ON)
   file(GLOB archives ${LLVM_LIBRARY_DIR}/libMLIR*.a ${LLVM_LIBRARY_DIR}/libLLVM*.a)
   target_link_libraries(${program} PRIVATE MoEStandIns
     -Wl,--start-group $<TARGET_FILE:lldELF> $<TARGET_FILE:lldCommon> ${archives} -Wl,--end-group
     -l:libz.a -l:libzstd.a)
-  # At a fixed address, the tables of pointers are not copied to be relocated.
-  target_link_options(${program} PRIVATE -no-pie LINKER:--exclude-libs=ALL,--gc-sections)
+  target_link_options(${program} PRIVATE LINKER:--exclude-libs=ALL,--gc-sections)
+  get_target_property(type ${program} TYPE)
+  if(type STREQUAL EXECUTABLE)
+    # At a fixed address, the tables of pointers are not copied to be relocated.
+    set_target_properties(${program} PROPERTIES POSITION_INDEPENDENT_CODE OFF)
+    target_link_options(${program} PRIVATE -no-pie)
+  endif()
 
   # lld initialises every back end that LLVM was built with.
   set(unused_back_ends ${LLVM_TARGETS_TO_BUILD})

@@ -1,4 +1,3 @@
-moe_add_library(MoEIRFile CompileOptions.cpp GradientOptions.cpp IRFile.cpp ProgramOptions.cpp
-  LINK MoECheckpoint MoECompiler moe-runtime)
+moe_add_library(MoEProgramOptions GradientOptions.cpp ProgramOptions.cpp LINK MoEDriver)
 
-moe_add_tool(moe-compile compileMain moe-compile.cpp LINK MoEIRFile)
+moe_add_tool(moe-compile compileMain moe-compile.cpp LINK MoEProgramOptions)

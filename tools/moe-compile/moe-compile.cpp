@@ -1,7 +1,7 @@
 // Compiles a layer ahead of time.
 
-#include "IRFile.h"
 #include "ProgramOptions.h"
+#include "moe/Driver/IRFile.h"
 
 #include "moe/Checkpoint/Files.h"
 

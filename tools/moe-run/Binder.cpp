@@ -1,9 +1,9 @@
 // Binds a layer's arguments by name to stored tensors or to random values.
 
 #include "Binder.h"
-#include "../moe-compile/Diagnostics.h"
 #include "Assembly.h"
 #include "Roles.h"
+#include "moe/Driver/Diagnostics.h"
 
 #include "moe/Checkpoint/Files.h"
 #include "moe/Dialect/Names.h"

@@ -23,4 +23,4 @@ moe_add_tool(moe-run runMain
   Tune.cpp
   Tuner.cpp
   moe-run.cpp
-  LINK MoEIRFile MoEReference moe-runtime)
+  LINK MoEProgramOptions MoEReference moe-runtime)

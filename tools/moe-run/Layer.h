@@ -3,10 +3,10 @@
 #ifndef MOE_TOOLS_RUN_LAYER_H
 #define MOE_TOOLS_RUN_LAYER_H
 
-#include "../moe-compile/IRFile.h"
 #include "../moe-compile/ProgramOptions.h"
 #include "Step.h"
 #include "Team.h"
+#include "moe/Driver/IRFile.h"
 
 namespace moe {
 

@@ -2,8 +2,8 @@
 
 #include "Team.h"
 
-#include "../moe-compile/Diagnostics.h"
-#include "../moe-compile/IRFile.h"
+#include "moe/Driver/Diagnostics.h"
+#include "moe/Driver/IRFile.h"
 
 #include "moe/Checkpoint/Files.h"
 

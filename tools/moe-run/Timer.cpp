@@ -1,7 +1,7 @@
 // Repeats runs with cold caches, and takes the medians of their times.
 
 #include "Timer.h"
-#include "../moe-compile/Diagnostics.h"
+#include "moe/Driver/Diagnostics.h"
 
 #include "llvm/Support/WithColor.h"
 

@@ -1,7 +1,6 @@
 // Finds the GPU's target, and reads a tuning file.
 
-#include "CompileOptions.h"
-#include "Diagnostics.h"
+#include "moe/Driver/CompileOptions.h"
 
 #include "moe-c/Runtime.h"
 #include "moe/Codegen/Target.h"
@@ -27,7 +26,8 @@ std::string moe::resolveTarget(StringRef target, int gpu) {
 }
 
 Expected<CompileOptions> CompileOptions::get(StringRef target,
-                                             StringRef tuningPath, int gpu) {
+                                             StringRef tuningPath, int gpu,
+                                             raw_ostream &log) {
   CompileOptions options{resolveTarget(target, gpu)};
   if (tuningPath.empty())
     return options;
@@ -36,7 +36,7 @@ Expected<CompileOptions> CompileOptions::get(StringRef target,
   if (any_of(options.tuning.choices, [](const PlanChoice &choice) {
         return isEmulator(choice.device);
       }))
-    WithColor::warning(getDiagnostics())
+    WithColor::warning(log)
         << "'" << tuningPath
         << "' has choices from an emulator, which say nothing "
            "about a GPU\n";

@@ -1,9 +1,10 @@
 // The meaning of --target and --tuning.
 
-#ifndef MOE_TOOLS_COMPILE_COMPILEOPTIONS_H
-#define MOE_TOOLS_COMPILE_COMPILEOPTIONS_H
+#ifndef MOE_DRIVER_COMPILEOPTIONS_H
+#define MOE_DRIVER_COMPILEOPTIONS_H
 
 #include "moe/Codegen/Tuning.h"
+#include "moe/Driver/Diagnostics.h"
 
 namespace moe {
 
@@ -14,7 +15,8 @@ std::string resolveTarget(llvm::StringRef target, int gpu = 0);
 struct CompileOptions {
   /// Resolves the target. `tuningPath` may be empty.
   static llvm::Expected<CompileOptions>
-  get(llvm::StringRef target, llvm::StringRef tuningPath, int gpu = 0);
+  get(llvm::StringRef target, llvm::StringRef tuningPath, int gpu = 0,
+      llvm::raw_ostream &log = getDiagnostics());
 
   std::string target;
   Tuning tuning;
@@ -27,4 +29,4 @@ inline bool isEmulator(llvm::StringRef device) {
 
 } // namespace moe
 
-#endif // MOE_TOOLS_COMPILE_COMPILEOPTIONS_H
+#endif // MOE_DRIVER_COMPILEOPTIONS_H

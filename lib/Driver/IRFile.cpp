@@ -1,7 +1,7 @@
-// Reads and compiles IR for moe-compile and moe-run.
+// Reads and compiles IR for the tools and the C API.
 
-#include "IRFile.h"
-#include "Diagnostics.h"
+#include "moe/Driver/IRFile.h"
+#include "moe/Driver/Diagnostics.h"
 
 #include "moe/Checkpoint/Files.h"
 #include "moe/Dialect/MoEOps.h"
@@ -33,11 +33,11 @@ Expected<std::string> moe::compileOrExplain(mlir::ModuleOp module,
 
 Expected<std::string> moe::compileApart(StringRef source,
                                         const CompileOptions &options) {
-  auto file = IRFile::parse({source, "<the layer>"});
+  auto file = IRFile::parse({source, "<the layer>"}, getDiagnostics(),
+                            IRFile::Threading::DISABLED);
   if (!file)
     return file.takeError();
   mlir::ModuleOp module = (*file)->getModule();
-  module.getContext()->disableMultithreading();
   std::string errors;
   mlir::ScopedDiagnosticHandler handler(
       module.getContext(), [&](mlir::Diagnostic &diagnostic) {
@@ -57,7 +57,8 @@ int moe::reportAndGetStatus(StringRef tool, Error error) {
   return 1;
 }
 
-IRFile::IRFile() : diagnostics(sources, &context, getDiagnostics()) {
+IRFile::IRFile(raw_ostream &log, Threading threading)
+    : context(threading), diagnostics(sources, &context, log) {
   mlir::DialectRegistry registry;
   registerDialects(registry);
   context.appendDialectRegistry(registry);
@@ -66,7 +67,8 @@ IRFile::IRFile() : diagnostics(sources, &context, getDiagnostics()) {
   context.printOpOnDiagnostic(false);
 }
 
-Expected<std::unique_ptr<IRFile>> IRFile::parse(MemoryBufferRef contents) {
+Expected<std::unique_ptr<IRFile>>
+IRFile::parse(MemoryBufferRef contents, raw_ostream &log, Threading threading) {
   StringRef name = contents.getBufferIdentifier(), bytes = contents.getBuffer();
   if (!mlir::isBytecode(contents)) {
     // The parser would quote megabytes of a binary file as its first line.
@@ -75,7 +77,7 @@ Expected<std::unique_ptr<IRFile>> IRFile::parse(MemoryBufferRef contents) {
     bytes.consume_front("\xEF\xBB\xBF");
   }
 
-  std::unique_ptr<IRFile> file(new IRFile);
+  std::unique_ptr<IRFile> file(new IRFile(log, threading));
   file->sources.AddNewSourceBuffer(MemoryBuffer::getMemBufferCopy(bytes, name),
                                    SMLoc());
   file->module =

@@ -1,11 +1,11 @@
-// The IR that a tool is given.
+// The IR that a tool or the C API is given.
 
-#ifndef MOE_TOOLS_COMPILE_IRFILE_H
-#define MOE_TOOLS_COMPILE_IRFILE_H
-
-#include "CompileOptions.h"
+#ifndef MOE_DRIVER_IRFILE_H
+#define MOE_DRIVER_IRFILE_H
 
 #include "moe/Compiler/Compiler.h"
+#include "moe/Driver/CompileOptions.h"
+#include "moe/Driver/Diagnostics.h"
 
 #include "mlir/IR/Diagnostics.h"
 #include "mlir/IR/OwningOpRef.h"
@@ -34,14 +34,19 @@ int reportAndGetStatus(llvm::StringRef tool, llvm::Error error);
 
 class IRFile {
 public:
-  /// Parses and verifies text or bytecode.
+  using Threading = mlir::MLIRContext::Threading;
+
+  /// Parses and verifies text or bytecode. These and all later diagnostics go
+  /// to `log`.
   static llvm::Expected<std::unique_ptr<IRFile>>
-  parse(llvm::MemoryBufferRef contents);
+  parse(llvm::MemoryBufferRef contents,
+        llvm::raw_ostream &log = getDiagnostics(),
+        Threading threading = Threading::ENABLED);
 
   mlir::ModuleOp getModule() const { return *module; }
 
 private:
-  IRFile();
+  IRFile(llvm::raw_ostream &log, Threading threading);
 
   mlir::MLIRContext context;
   llvm::SourceMgr sources;
@@ -51,4 +56,4 @@ private:
 
 } // namespace moe
 
-#endif // MOE_TOOLS_COMPILE_IRFILE_H
+#endif // MOE_DRIVER_IRFILE_H

@@ -1,7 +1,7 @@
 // Where notes, warnings and the compiler's errors go.
 
-#ifndef MOE_TOOLS_COMPILE_DIAGNOSTICS_H
-#define MOE_TOOLS_COMPILE_DIAGNOSTICS_H
+#ifndef MOE_DRIVER_DIAGNOSTICS_H
+#define MOE_DRIVER_DIAGNOSTICS_H
 
 #include "llvm/Support/raw_ostream.h"
 
@@ -16,4 +16,4 @@ inline llvm::raw_ostream &getDiagnostics() {
 
 } // namespace moe
 
-#endif // MOE_TOOLS_COMPILE_DIAGNOSTICS_H
+#endif // MOE_DRIVER_DIAGNOSTICS_H

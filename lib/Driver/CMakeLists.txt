@@ -1,0 +1,4 @@
+moe_add_library(MoEDriver
+  CompileOptions.cpp
+  IRFile.cpp
+  LINK MoECheckpoint MoECompiler moe-runtime)
