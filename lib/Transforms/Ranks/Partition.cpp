@@ -62,16 +62,20 @@ struct PartitionPass : moe::impl::PartitionPassBase<PartitionPass> {
   LogicalResult sliceMLPs(func::FuncOp function, GridAttr grid) {
     FailureOr<Sections> sections;
     FailureOr<Widths> widths;
+    // On a shard of its own, a shared expert needs no exchange if it is whole.
+    // Cut, it would have the host wait for counts a second time.
+    bool withDense =
+        !grid.getSequence() || function.getOps<ExpertMatmulOp>().empty();
     auto analyse = [&] {
       return succeeded(prepare(function)) &&
              succeeded(sections = findSections(function)) &&
-             succeeded(widths =
-                           chooseWidths(function, *sections, grid.getTensor()));
+             succeeded(widths = chooseWidths(function, *sections,
+                                             grid.getTensor(), withDense));
     };
     separateInits(function);
     if (!analyse())
       return failure();
-    if (grid.getSequence()) {
+    if (grid.getSequence() && withDense) {
       routeDenseMLPs(function, *widths, *sections);
       if (!analyse())
         return failure();

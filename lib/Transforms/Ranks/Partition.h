@@ -78,10 +78,11 @@ struct Widths {
   bool isSummedBy(mlir::Operation *op) const;
 };
 
-/// The widths that can be cut into `slices`, with one for each section.
+/// The widths that can be cut into `slices`, with one for each section. Those
+/// of dense MLPs are among them only `withDense`.
 mlir::FailureOr<Widths> chooseWidths(mlir::func::FuncOp function,
                                      llvm::ArrayRef<Section> sections,
-                                     int64_t slices);
+                                     int64_t slices, bool withDense);
 
 /// Makes each dense product start from zeros, and adds its init afterwards.
 void separateInits(mlir::func::FuncOp function);

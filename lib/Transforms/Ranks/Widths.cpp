@@ -68,7 +68,7 @@ public:
       : function(function), sections(sections), routers(findRouters(function)),
         shardValues(findShardValues(function)) {}
 
-  FailureOr<Widths> choose(int64_t slices);
+  FailureOr<Widths> choose(int64_t slices, bool withDense);
 
 private:
   struct Refusal {
@@ -131,10 +131,11 @@ std::optional<Chooser::Refusal> Chooser::tryWidth(Operation *op) {
   return std::nullopt;
 }
 
-FailureOr<Widths> Chooser::choose(int64_t slices) {
-  auto products =
-      llvm::filter_to_vector(llvm::make_pointer_range(function.front()),
-                             [&](Operation *op) { return isCandidate(op); });
+FailureOr<Widths> Chooser::choose(int64_t slices, bool withDense) {
+  auto products = llvm::filter_to_vector(
+      llvm::make_pointer_range(function.front()), [&](Operation *op) {
+        return isCandidate(op) && (withDense || isInSection(op, sections));
+      });
   // An adapter's rank is also a depth, but cutting it would share little work.
   llvm::sort(products, [](Operation *a, Operation *b) {
     int64_t first = getDepth(a).getSize(), second = getDepth(b).getSize();
@@ -169,7 +170,7 @@ FailureOr<Widths> Chooser::choose(int64_t slices) {
 }
 
 FailureOr<Widths> moe::chooseWidths(func::FuncOp function,
-                                    ArrayRef<Section> sections,
-                                    int64_t slices) {
-  return Chooser(function, sections).choose(slices);
+                                    ArrayRef<Section> sections, int64_t slices,
+                                    bool withDense) {
+  return Chooser(function, sections).choose(slices, withDense);
 }
