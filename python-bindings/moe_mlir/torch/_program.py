@@ -79,7 +79,7 @@ class Program:
         key = (device, wrt, defer_weights)
         if (functions := self._functions.get(key)) is None:
             ir, names, recompute, pipeline, _ = self.options
-            wanted = ",".join(f'"{names[i]}"' if names else f"arg{i}" for i in wrt)
+            wanted = ",".join(names[i] if names else f"arg{i}" for i in wrt)
             differentiate = (
                 f"moe-differentiate{{wrt={wanted} recompute={recompute} "
                 f"defer-weights={int(defer_weights)}}}"
