@@ -368,6 +368,9 @@ struct SchedulePass : moe::impl::SchedulePassBase<SchedulePass> {
     if (!function.getBody().hasOneBlock() ||
         !llvm::all_of(function.front(), isFused))
       return function.emitOpError("needs --moe-fuse first");
+    // Buffers that were planned for another order might now be live at once.
+    for (Operation &op : function.front())
+      op.removeAttr(buffersAttrName);
     Scheduler(function).run();
     return success();
   }
