@@ -204,6 +204,12 @@ def test_one_ranks_error_ends_all(cpu, compiled, text, options, message):
     assert "moe-run: error: rank 1: " in process.stderr and process.stderr.count(message) == 1
 
 
+def test_ranks_must_have_one_batch(cpu, compiled):
+    run = ("-n", 1, BIN / "moe-run", compiled("cpu", *TWO), "--random", "--tokens")
+    error = cpu.start(*MPIRUN, *run, 3, ":", *run, 5, status=1).stderr
+    assert error.count("rank 1 takes tokens [2, 5) of 5, but rank 0 expects") == 1
+
+
 def test_gpus_start_from_torchruns_variables(tmp_path, compiled):
     gpus, output = Launcher("cuda", tmp_path, ranks=2), tmp_path / "out.safetensors"
     with socket.create_server(("127.0.0.1", 0)) as free:

@@ -187,6 +187,12 @@ def test_exchanges_that_were_written_by_hand_draw_all_experts(cpu):
     np.testing.assert_allclose(run(2, EXCHANGED), run(1, alone), atol=1e-5)
 
 
+def test_received_rows_take_no_gradient(cpu):
+    layer = EXCHANGED.replace("return %y", "return %out")
+    process = cpu.on(2).command(layer, "--grad", "--random", "--tokens", 9, status=1)
+    assert "'y' holds the rows that a rank has received" in process.stderr
+
+
 def test_a_rank_reads_and_holds_only_its_share(cpu):
     # Linux adds what a child has read to its parent's count.
     script = (

@@ -80,6 +80,7 @@ private:
   Error bindStored(Binding &binding, const Step::Argument &argument);
   Error bindTokens();
   Error bindShards();
+  Error compareShards() const;
   Expected<int64_t> countResultRows(size_t result) const;
   Expected<std::optional<int64_t>> findPrimalRows(StringRef name) const;
   Expected<int64_t> chooseRows(StringRef name) const;
@@ -211,11 +212,21 @@ Expected<int64_t> Binder::countResultRows(size_t result) const {
   for (int rank = 0; rank < grid.countRanks(); ++rank) {
     if (!Assembly::needs(rank, bindings.place(step.results[result]), grid))
       continue;
-    auto results = step.planResults(bindings.cut(grid, rank).plan(), hostDevice,
-                                    /*count=*/1);
-    if (!results)
-      return results.takeError();
-    rows += (*results)[result].getShape()[0];
+    Tensors arguments = bindings.cut(grid, rank).plan();
+    std::array<int64_t, 2> own;
+    for (int64_t receiveRows : {0, 1}) {
+      auto results =
+          step.planResults(arguments, hostDevice, /*count=*/1, receiveRows);
+      if (!results)
+        return results.takeError();
+      own[receiveRows] = (*results)[result].getShape()[0];
+    }
+    if (own[0] != own[1])
+      return makeError("'{0}' holds the rows that a rank has received, so its "
+                       "gradient cannot be split among the ranks; leave it out "
+                       "with --grad-of",
+                       step.results[result].name);
+    rows += own[0];
   }
   return rows;
 }
@@ -327,6 +338,31 @@ Error Binder::bindShards() {
   return Error::success();
 }
 
+/// The runtime lets each rank have any tokens, so it would not notice that one
+/// host has another input file.
+Error Binder::compareShards() const {
+  auto findShard = [&](int rank) {
+    const std::vector<int64_t> &starts = bindings.shardStarts;
+    int shard = grid.getShard(rank);
+    return std::array{starts[shard], starts[shard + 1], starts.back()};
+  };
+  auto describe = [](std::array<int64_t, 3> shard) {
+    return formatv("tokens [{0}, {1}) of {2}", shard[0], shard[1], shard[2])
+        .str();
+  };
+  Team &team = layer.getTeam();
+  auto taken = team.share(findShard(team.getRank()));
+  if (!taken)
+    return taken.takeError();
+  for (auto [rank, shard] : enumerate(*taken))
+    if (shard != findShard(rank))
+      return makeError("the ranks have different batches: rank {0} takes {1}, "
+                       "but rank {2} expects it to take {3}",
+                       rank, describe(shard), team.getRank(),
+                       describe(findShard(rank)));
+  return Error::success();
+}
+
 Expected<Bindings> Binder::bindAll() {
   if (Error error = openFiles())
     return error;
@@ -341,6 +377,8 @@ Expected<Bindings> Binder::bindAll() {
   if (Error error = bindTokens())
     return error;
   if (Error error = bindShards())
+    return error;
+  if (Error error = compareShards())
     return error;
   for (auto [number, binding] : enumerate(bindings.arguments))
     if (!binding.stored)
