@@ -52,8 +52,9 @@ typedef struct MoeImport {
 /// is NULL.
 MOE_FALLIBLE MoeStatus moeIRImport(const MoeImport *block, MoeIR **out);
 
-MOE_FALLIBLE MoeStatus moeIRPrint(MoeIR *ir, MoeBytesCallback *receive,
-                                  void *context);
+/// Tools that do not know the dialect can read the `generic` form.
+MOE_FALLIBLE MoeStatus moeIRPrint(MoeIR *ir, int generic,
+                                  MoeBytesCallback *receive, void *context);
 
 /// Runs passes as moe-opt names them, as in "moe-differentiate{wrt=x},cse". A
 /// failure leaves the module as it was.

@@ -136,13 +136,16 @@ MoeStatus moeIRImport(const MoeImport *block, MoeIR **out) {
 
 void moeIRDestroy(MoeIR *ir) { delete ir; }
 
-MoeStatus moeIRPrint(MoeIR *ir, MoeBytesCallback *receive, void *context) {
+MoeStatus moeIRPrint(MoeIR *ir, int generic, MoeBytesCallback *receive,
+                     void *context) {
   if (!ir || !receive)
     return refuseNull(ir ? "receive" : "ir");
   std::string text;
   {
     std::scoped_lock lock(ir->mutex);
-    raw_string_ostream(text) << ir->file->getModule();
+    raw_string_ostream stream(text);
+    ir->file->getModule().print(
+        stream, mlir::OpPrintingFlags().printGenericOpForm(generic));
   }
   receive(context, text.data(), text.size());
   return nullptr;

@@ -3,6 +3,7 @@
 from . import _libraries  # noqa: F401
 
 # isort: split
+from ._builder import Builder, Value
 from ._communicator import Communicator
 from ._compile import clear_memory_cache, compile
 from ._compiled import CompiledModule, Grid, load
@@ -24,6 +25,7 @@ from ._runtime import Tensor, get_default_threads, view
 
 __all__ = [
     "ArgumentError",
+    "Builder",
     "CommunicationError",
     "Communicator",
     "CompileError",
@@ -41,6 +43,7 @@ __all__ = [
     "Tensor",
     "TensorInfo",
     "UnavailableError",
+    "Value",
     "clear_memory_cache",
     "compile",
     "get_default_threads",

@@ -23,7 +23,11 @@ class Module:
         self._ir = ir
 
     def __str__(self) -> str:
-        return self._ir.print().decode()
+        return self.format()
+
+    def format(self, *, generic: bool = False) -> str:
+        """The generic form can be read by MLIR tools that do not know the dialect."""
+        return self._ir.print(generic).decode()
 
     def __reduce__(self) -> tuple[object, tuple[str]]:
         return parse, (str(self),)

@@ -71,9 +71,9 @@ static IR importLayer(const char *config, const std::vector<Weight> &tensors,
   return create([&](MoeIR **out) { return moeIRImport(&block, out); });
 }
 
-static nb::bytes print(const IR &ir) {
+static nb::bytes print(const IR &ir, bool isGeneric) {
   return collect([&](MoeBytesCallback *keep, void *context) {
-    return moeIRPrint(ir.handle.get(), keep, context);
+    return moeIRPrint(ir.handle.get(), isGeneric, keep, context);
   });
 }
 

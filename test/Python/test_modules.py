@@ -113,6 +113,27 @@ def test_threads_compile_at_once():
         assert list(map(find_addend, modules)) == list(range(100, 108))
 
 
+def test_a_layer_is_built_op_by_op():
+    b = moe_mlir.Builder()
+    x, ids = b.argument("x", "f32", (None, 16)), b.argument("ids", "i32", (None, 2))
+    scales, w = b.argument("scales", "f32", (None, 2)), b.argument("w", "f32", (4, 24, 16))
+    dispatch = f"moe.dispatch {x} by {ids} experts 4 : {x.type}, {ids.type}"
+    with pytest.raises(moe_mlir.CompileError, match="has 3 results"):
+        b.op(dispatch)
+    rows, counts, slots = b.ops(dispatch)
+    assert (counts.dtype, counts.shape) == ("i32", (4,))
+    with pytest.raises(moe_mlir.CompileError, match="moe.expert_matmul"):
+        b.op(f"moe.expert_matmul {slots}, {w} groups {counts} : {slots.type}, {w.type}")
+    up = b.op(f"moe.expert_matmul {rows}, {w} groups {counts} : {rows.type}, {w.type}")
+    up = b.op(f"linalg.map {{ arith.negf }} ins({up} : {up.type}) outs({up} : {up.type})")
+    assert (up.shape, b.op("arith.constant 0 : index").type) == ((None, 24), "index")
+    y = b.op(f"moe.combine {up} at {slots} weights {scales} : {up.type}, {ids.type}, {scales.type}")
+
+    layer, inputs = moe_mlir.compile(b.finish(y=y))["layer"], make_inputs(6)
+    assert (layer.arguments[3].name, layer.results[0].name) == ("w", "y")
+    check(-np.from_dlpack(layer(*inputs)), inputs)
+
+
 def test_a_layer_is_imported():
     text = str(moe_mlir.import_layer(MIXTRAL, dtype="bf16", router_logits=True))
     assert "tensor<?x16xbf16>" in text
