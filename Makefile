@@ -7,13 +7,14 @@
 #   make lint     runs the linters; `make format` fixes the layout they ask for
 #   make bench    times layers and training steps beside their peers; options go
 #                 in ARGS="...", and ARGS=--training takes the steps alone
+#   make wheel    builds a wheel of the Python package and the tools, in build/dist
 #   make gpu-bundle   packs the tools and tests for a GPU host with no MLIR
 #   make clean    removes build/
 
 SHELL := bash
 .SHELLFLAGS := -euo pipefail -c
 .NOTPARALLEL:
-.PHONY: demo train build test lint format bench gpu-bundle clean build-tests configure configure-tests venv
+.PHONY: demo train build test lint format bench wheel gpu-bundle clean build-tests configure configure-tests venv
 
 JOBS ?= $(shell getconf _NPROCESSORS_ONLN)
 HOST_PYTHON ?= 3.12
@@ -66,6 +67,10 @@ bench: venv configure
 	$(BUILD) --target moe-import moe-compile moe-run moe-ceilings
 	PYTHONPATH=tools $(PYTHON) -m bench $(ARGS)
 
+wheel: venv configure
+	CMAKE_BUILD_PARALLEL_LEVEL=$(JOBS) $(PYTHON) -m pip wheel --disable-pip-version-check \
+	  --verbose --no-build-isolation --no-deps --wheel-dir build/dist .
+
 gpu-bundle: configure-tests
 	$(BUILD) --target gpu-bundle-programs
 	tools/gpu-bundle/pack.sh build $(PYTHON) $(HOST_PYTHON)
@@ -73,8 +78,10 @@ gpu-bundle: configure-tests
 clean:
 	rm -rf build
 
+# .venv finds the package by a relative path, so each checkout that links to it sees its own.
 build-tests: configure-tests
 	$(BUILD)
+	echo ../../../../build/python >"$$(echo .venv/lib/python*/site-packages)/moe_mlir.pth"
 
 configure:
 	@cmake/configure.sh build

@@ -1,7 +1,7 @@
 #!/usr/bin/env bash
 # Sets up the toolchain and configures build/, from the project's root.
-# Usage: configure.sh build|test. Once the tests are on they stay on, so that
-# going back and forth between `make demo` and `make test` rebuilds nothing.
+# Usage: configure.sh build|test|check. Once the tests are on they stay on, so
+# that going back and forth between `make demo` and `make test` rebuilds nothing.
 set -euo pipefail
 
 prefix=$(cmake/setup.sh "$1")
@@ -16,4 +16,5 @@ if [ ! -e build/build.ninja ]; then
   fi
 fi
 [ "$1" != test ] || options+=(-DMOE_BUILD_TESTS=ON)
-[ ${#options[@]} = 0 ] || cmake -S . -B build --log-level=WARNING "${options[@]}"
+[ ${#options[@]} = 0 ] || cmake -S . -B build --log-level=WARNING "${options[@]}" ||
+  cmake/setup.sh explain

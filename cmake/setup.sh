@@ -1,15 +1,17 @@
 #!/usr/bin/env bash
 # Makes sure that the toolchain is present, and prints the prefix of MLIR 22.
-# Usage: setup.sh build|test|bench. MLIR_PREFIX names an installation to use.
+# Usage: setup.sh build|test|bench|check|explain. `check` installs nothing, and
+# `explain` only lists the toolchain.
+# MLIR_PREFIX names an installation to use.
 set -euo pipefail
 
 build_packages=(make cmake ninja-build ccache clang-22 lld-22 liblld-22-dev llvm-22-dev
   libmlir-22-dev mlir-22-tools libdlpack-dev nlohmann-json3-dev libzstd-dev zlib1g-dev
   libopenmpi-dev openmpi-bin)
-test_packages=(llvm-22-tools clang-format-22 clang-tidy-22 libgmock-dev python3-venv
-  qemu-user xz-utils)
+test_packages=(llvm-22-tools clang-format-22 clang-tidy-22 libgmock-dev python3-dev
+  python3-venv qemu-user xz-utils)
 # torch.compile and ggml are built with the system's compiler.
-bench_packages=(g++ python3-dev iproute2)
+bench_packages=(g++ iproute2)
 
 find_mlir() {
   local prefix
@@ -52,12 +54,26 @@ add_llvm_repository() {
   as_root apt-get update -qq
 }
 
+explain_toolchain() {
+  cat >&2 <<END
+Install these, then try again:
+  LLVM, MLIR and LLD 22 with their headers (set MLIR_PREFIX to their prefix)
+  a C++20 compiler, CMake 3.22, Ninja, libgomp, nlohmann-json and the DLPack header
+  for the Python package: Python 3.10 with its headers
+  for the tests: lit, FileCheck, clang-format, clang-tidy, GoogleTest, qemu-user
+On Debian and Ubuntu, with apt.llvm.org if they have no LLVM 22, a build needs:
+  apt-get install ${build_packages[*]} python3-dev
+END
+  exit 1
+}
+
+[ "$1" != explain ] || explain_toolchain
 packages=("${build_packages[@]}")
 [ "$1" != test ] || packages+=("${test_packages[@]}")
 [ "$1" != bench ] || packages+=("${bench_packages[@]}")
 prefix=$(find_mlir)
 
-if command -v apt-get >/dev/null; then
+if [ "$1" != check ] && command -v apt-get >/dev/null; then
   if [ -n "$prefix" ] && [ "$prefix" != /usr/lib/llvm-22 ]; then
     mapfile -t packages < <(printf '%s\n' "${packages[@]}" | grep -v -- -22)
   fi
@@ -66,12 +82,6 @@ if command -v apt-get >/dev/null; then
 fi
 
 if [ -z "$prefix" ] || ! command -v cmake >/dev/null || ! command -v ninja >/dev/null; then
-  cat >&2 <<'END'
-Install these, then run make again:
-  LLVM, MLIR and LLD 22 with their headers (set MLIR_PREFIX to their prefix)
-  a C++20 compiler, CMake 3.22, Ninja, libgomp, nlohmann-json and the DLPack header
-  for the tests: lit, FileCheck, clang-format, clang-tidy, GoogleTest, Python 3.10, qemu-user
-END
-  exit 1
+  explain_toolchain
 fi
 echo "$prefix"

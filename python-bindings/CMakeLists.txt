@@ -4,9 +4,7 @@ if(NOT Python_EXECUTABLE AND EXISTS ${PROJECT_SOURCE_DIR}/.venv/bin/python)
   set(Python_EXECUTABLE ${PROJECT_SOURCE_DIR}/.venv/bin/python)
 endif()
 find_package(Python 3.10 REQUIRED COMPONENTS Interpreter Development.Module)
-execute_process(COMMAND ${Python_EXECUTABLE} -m nanobind --cmake_dir
-  OUTPUT_VARIABLE nanobind_ROOT OUTPUT_STRIP_TRAILING_WHITESPACE)
-find_package(nanobind 3.1 REQUIRED CONFIG)
+include(Extensions.cmake)
 
 set(package ${PROJECT_BINARY_DIR}/python/moe_mlir)
 file(MAKE_DIRECTORY ${package})
@@ -17,11 +15,5 @@ foreach(entry ${entries})
 endforeach()
 file(CREATE_LINK ../../lib ${package}/lib SYMBOLIC)
 
-# There are two extensions, so that running a module loads no compiler.
-nanobind_add_module(_runtime NB_SUPPRESS_WARNINGS
-  src/Call.cpp src/Communicator.cpp src/Module.cpp src/Tensor.cpp)
-nanobind_add_module(_compiler NB_SUPPRESS_WARNINGS src/Compiler.cpp)
-target_link_libraries(_runtime PRIVATE moe-runtime)
-target_link_libraries(_compiler PRIVATE moe-compiler)
 set_target_properties(_runtime _compiler PROPERTIES LIBRARY_OUTPUT_DIRECTORY ${package})
 add_custom_target(moe-python DEPENDS _runtime _compiler)

@@ -1,8 +1,9 @@
 // The C API of the compiler. Link with -lmoe-compiler -lmoe-runtime.
 //
 // Any function may be called from several threads at once; calls on one MoeIR
-// take turns. None prints or starts a thread. Input that the compiler refuses
-// gives MoeInvalidArgument, with the diagnostics as the status's message.
+// take turns. None prints, leaves a thread or handles a signal. Input that the
+// compiler refuses gives MoeInvalidArgument, with the diagnostics as the
+// status's message.
 
 #ifndef MOE_C_COMPILER_H
 #define MOE_C_COMPILER_H

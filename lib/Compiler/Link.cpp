@@ -9,6 +9,7 @@
 #include "llvm/Support/MemoryBuffer.h"
 
 #include <mutex>
+#include <pthread.h>
 
 LLD_HAS_DRIVER(elf)
 
@@ -35,6 +36,18 @@ private:
 };
 } // namespace
 
+/// lld frees its input sections only when the thread that read them ends.
+static void runOnOwnThread(function_ref<void()> work) {
+  auto start = [](void *work) -> void * {
+    (*static_cast<function_ref<void()> *>(work))();
+    return nullptr;
+  };
+  pthread_t thread;
+  if (pthread_create(&thread, nullptr, start, &work))
+    return work();
+  pthread_join(thread, nullptr);
+}
+
 Expected<std::string> moe::linkSharedObject(StringRef object) {
   SmallString<128> input, output;
   std::error_code error = sys::fs::createTemporaryFile("moe", "o", input);
@@ -57,10 +70,14 @@ Expected<std::string> moe::linkSharedObject(StringRef object) {
   HiddenOptions hidden;
   std::string log;
   raw_string_ostream logStream(log);
-  if (lld::lldMain({"ld.lld", "--shared", "-Bsymbolic", "--threads=1",
-                    input.c_str(), "-o", output.c_str()},
-                   logStream, logStream, {{lld::Gnu, &lld::elf::link}})
-          .retCode != 0)
+  int status = 0;
+  runOnOwnThread([&] {
+    status = lld::lldMain({"ld.lld", "--shared", "-Bsymbolic", "--threads=1",
+                           input.c_str(), "-o", output.c_str()},
+                          logStream, logStream, {{lld::Gnu, &lld::elf::link}})
+                 .retCode;
+  });
+  if (status != 0)
     return createStringError("linking failed: " + log);
   ErrorOr<std::unique_ptr<MemoryBuffer>> linked = MemoryBuffer::getFile(output);
   if (!linked)

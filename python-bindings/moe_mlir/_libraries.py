@@ -17,7 +17,7 @@ def _list_openmp_runtimes() -> list[str]:
     torch = importlib.util.find_spec("torch")
     folders = (torch and torch.submodule_search_locations) or []
     own = [str(path) for folder in folders for path in Path(folder, "lib").glob("libgomp*.so*")]
-    return [*own, OPENMP, str(FOLDER / "fallback" / OPENMP)]
+    return [*own, OPENMP, str(FOLDER / OPENMP)]
 
 
 def load_openmp() -> None:

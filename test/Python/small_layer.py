@@ -4,6 +4,7 @@ import os
 import subprocess
 import sys
 import textwrap
+import time
 
 import numpy as np
 
@@ -58,6 +59,15 @@ def find_addend(module):
 def read_libraries():
     with open("/proc/self/maps") as lines:
         return {line.split()[-1] for line in lines if ".so" in line}
+
+
+def check_threads(count):
+    """Linux lists a thread for a moment after it has been joined."""
+    for _ in range(1000):
+        if len(os.listdir("/proc/self/task")) == count:
+            return
+        time.sleep(0.01)
+    raise AssertionError(os.listdir("/proc/self/task"))
 
 
 def start_script(script, *launcher, **environment):

@@ -79,6 +79,7 @@ def _set_environment(cache: Path) -> None:
     os.environ["TRITON_CACHE_DIR"] = str(cache / "triton")
     # Most runs then skip compiling PTX, even if the home folder is read-only.
     os.environ["CUDA_CACHE_PATH"] = str(cache / "driver")
+    os.environ["MOE_CACHE_DIR"] = str(cache / "moe-mlir")
     # Without bytecode, every process would spend most of its time importing PyTorch.
     torch = importlib.util.find_spec("torch")
     if torch and torch.cached and not Path(torch.cached).exists():

@@ -159,7 +159,7 @@ def run_tests(root: Path, patterns: Sequence[str], limits: Limits, report: Repor
     signal.setitimer(signal.ITIMER_REAL, max(limits.seconds_left, 1e-3))
     options = ["--capture=no", "--tb=short", "-p", "no:cacheprovider", f"--rootdir={root}"]
     with contextlib.redirect_stdout(io.StringIO()) as log:
-        status = pytest.main([*options, str(root / "test" / "Integration")], [plugin])
+        status = pytest.main([*options, str(root / "test")], [plugin])
     signal.setitimer(signal.ITIMER_REAL, 0)
     if plugin.finished:
         return

@@ -1,4 +1,7 @@
-// One binary for all tools, which share its LLVM. Its name says which to be.
+// Chooses a tool by its name.
+
+#include "Tools.h"
+#include "../../lib/CAPI/Signals.h"
 
 #include "llvm/ADT/StringSwitch.h"
 #include "llvm/Support/Path.h"
@@ -11,7 +14,8 @@ int optMain(int argc, char **argv);
 int runMain(int argc, char **argv);
 } // namespace moe
 
-int main(int argc, char **argv) {
+int moeRunTool(int argc, char **argv) {
+  moe::allowsSignalHandlers = true;
   llvm::StringRef name = llvm::sys::path::filename(argv[0]);
   if (auto *tool = llvm::StringSwitch<int (*)(int, char **)>(name)
                        .Case("moe-compile", moe::compileMain)
