@@ -12,7 +12,6 @@ from transformers import PreTrainedConfig, PreTrainedModel
 from moe_mlir.transformers import _hook
 from moe_mlir.transformers._block import CompiledBlock, Origin, install, plan_block
 from moe_mlir.transformers._changes import NotCompiledWarning, Refusal
-from moe_mlir.transformers._weights import find_fault
 
 Model = TypeVar("Model", bound=nn.Module)
 
@@ -50,11 +49,10 @@ def _find_experts(module: nn.Module) -> list[Any]:
 
 def _can_use_hook(experts: Any) -> bool:
     """Quantised experts have a registry of their own."""
-    names = _hook.name_weights(experts)
     return (
         type(experts).__module__.startswith("transformers.models.")
         and not _hook.has_foreign_implementation(experts)
-        and not any(find_fault(name, getattr(experts, name, None)) for name in names)
+        and not _hook.find_weight_fault(experts)
     )
 
 

@@ -58,7 +58,8 @@ def _import(tensors: dict[str, Tensor], config: Any, layer: int, **options: Any)
     try:
         return moe_mlir.import_layer(text, table, layer=layer, prefix="", as_module=True, **options)
     except moe_mlir.CompileError as error:
-        raise Refusal(re.sub(r"^'config': |; `moe-import.*", "", str(error))) from error
+        reason = re.sub(r"^'config': |; `moe-import.*", "", str(error))
+        raise Refusal(reason.replace("'tensors' has", "it has")) from error
 
 
 def _plan_layer(block: nn.Module, origin: Origin, layer: int, training: bool) -> Plan:
@@ -95,7 +96,9 @@ def _plan_layer(block: nn.Module, origin: Origin, layer: int, training: bool) ->
             del tensors[each]
     if tensors:
         raise Refusal(f"the importer has no use for '{next(iter(tensors))}'")
-    results = tuple(RESULT_NAME.findall(signature.ir.partition(") -> ")[2]))
+    results = tuple(
+        RESULT_NAME.findall(signature.ir.partition("func.func")[2].partition(") -> ")[2])
+    )
     return Plan(signature.ir, arguments=tuple(arguments), results=results, recorded=recorded)
 
 
@@ -126,18 +129,17 @@ def _read(block: nn.Module, argument: Argument) -> Tensor:
     return tensor if argument.is_trained else tensor.detach().to(argument.dtype)
 
 
+def _plan_installed(block: Any, training: bool, implementation: str | None) -> Plan:
+    return plan_block(block, block._moe_mlir_origin, training)
+
+
 @torch.compiler.assume_constant_result
 def find_plan(block: Any) -> Plan:
-    origin = block._moe_mlir_origin
-    key = tuple(
-        (type(tensor), tensor.dtype, tensor.shape, tensor.is_cpu)
-        for module in block.modules()
-        for tensor in (*module._parameters.values(), *module._buffers.values())
-        if tensor is not None
+    config = vars(block._modules.get("experts", block)).get("config")
+    implementation = (
+        None if config is None else vars(config).get("_experts_implementation_internal")
     )
-    return recall(
-        block, key, lambda training: plan_block(block, origin, training), "is not compiled whole"
-    )
+    return recall(block, _plan_installed, "is not compiled whole", implementation)
 
 
 def _stack_experts(block: Any, *_: Any) -> None:
@@ -160,7 +162,7 @@ class CompiledBlock(nn.Module):
         if not plan.ir:
             return super().forward(hidden_states, *args, **kwargs)
 
-        x = hidden_states.reshape(-1, hidden_states.shape[-1]).to(plan.arguments[0].dtype)
+        x = _weights.cast(hidden_states.flatten(0, -2), plan.arguments[0].dtype)
         weights = [_read(self, argument) for argument in plan.arguments[1:]]
         results = moe_mlir.torch.from_ir(plan.ir)(x, *weights)
         y, *others = results if len(plan.results) > 1 else (results,)
@@ -168,9 +170,9 @@ class CompiledBlock(nn.Module):
             router = module_at(self, path)
             for record in router._forward_hooks.values():
                 record(router, (x,), others[-1])
-        y = y.to(hidden_states.dtype)
+        y = _weights.cast(y, hidden_states.dtype)
         if "rows" not in plan.results:
-            y = y.view(hidden_states.shape)
+            y = y.view_as(hidden_states)
         return (y, others[0]) if "second" in plan.results else y
 
     def extra_repr(self) -> str:

@@ -10,6 +10,8 @@ from torch import Tensor, nn
 
 MEMO = "_moe_mlir_memo"
 HOOKS = ("_forward_pre_hooks", "_forward_hooks", "_backward_pre_hooks", "_backward_hooks")
+# What every module keeps, and so says nothing of what one computes.
+BOOKKEEPING = vars(nn.Module()).keys() | {MEMO}
 
 Path = tuple[str, ...]
 Setting = tuple[Path, str, bool | int | float | str | None]
@@ -24,10 +26,9 @@ class Refusal(Exception):
 
 
 class Plan(NamedTuple):
-    """How to run a module. It holds only constants, for the sake of torch.compile."""
+    """How to run a module: with no IR, in PyTorch. It holds only constants, for torch.compile."""
 
     ir: str = ""
-    refusal: str = ""
     settings: tuple[Setting, ...] = ()
     # The rest is for whole blocks.
     arguments: tuple[Any, ...] = ()
@@ -50,7 +51,8 @@ def list_settings(root: nn.Module) -> tuple[Setting, ...]:
         (to_path(path), name, value)
         for path, module in root.named_modules()
         for name, value in vars(module).items()
-        if not name.startswith("_") and isinstance(value, bool | int | float | str | None)
+        if (name == "training" or name not in BOOKKEEPING)
+        and isinstance(value, bool | int | float | str | None)
     )
 
 
@@ -83,7 +85,7 @@ def _copy_entries(module: nn.Module, containers: tuple[str, ...] = ()) -> Any:
     entries = {
         name: value
         for name, value in state.items()
-        if not name.startswith("_") and name != "training" and not isinstance(value, Tensor)
+        if name not in BOOKKEEPING and not isinstance(value, Tensor)
     }
     return (entries | {name: state[name].copy() for name in containers}).items()
 
@@ -103,13 +105,16 @@ class Memo:
         self._entries = _copy_entries(root)
         self._gate = getattr(type(root), "_apply_gate", None)
         self._children = own_children(root)
+        children = (child for child in self._children.values() if child is not None)
+        self._modules = [part for child in children for part in child.modules()]
         self._parts = [
             (part, type(part), len(vars(part)), _copy_entries(part, (*HOOKS, "_modules")))
-            for child in self._children.values()
-            if child is not None
-            for part in child.modules()
+            for part in self._modules
         ]
-        classes = {cls for _, cls, _, _ in self._parts} | {_unparametrized(root)}
+        classes = {
+            *map(type, self._modules),
+            nn.utils.parametrize.type_before_parametrizations(root),
+        }
         self._methods = [method for cls in classes for method in list_methods(cls)]
 
     def __reduce__(self) -> tuple[type, tuple[()]]:
@@ -123,38 +128,39 @@ class Memo:
             state = vars(part)
             if type(part) is not cls or len(state) != size or not entries <= state.items():
                 return False
-        return (
-            getattr(type(root), "_apply_gate", None) is self._gate
-            and own_children(root) == self._children
-            and all(vars(owner).get(name) is method for owner, name, method in self._methods)
-        )
+        for owner, name, method in self._methods:
+            if getattr(owner, name, None) is not method:
+                return False
+        if getattr(type(root), "_apply_gate", None) is not self._gate:
+            return False
+        return root._modules == self._children or own_children(root) == self._children
 
-    def is_training(self, root: nn.Module) -> bool:
-        return root.training or any(part.training for part, _, _, _ in self._parts)
+    def make_key(self, root: nn.Module) -> tuple[Hashable, ...]:
+        """What changes back and forth: the mode, which comes first, and the kinds of tensors."""
+        key: list[Hashable] = [False]
+        for module in (root, *self._modules):
+            if module.training:
+                key[0] = True
+            for tensors in (module._parameters, module._buffers):
+                for tensor in tensors.values():
+                    if tensor is not None:
+                        key += type(tensor), tensor.dtype, tensor.shape, tensor.is_cpu
+        return tuple(key)
 
 
-def _unparametrized(module: nn.Module) -> type:
-    return nn.utils.parametrize.type_before_parametrizations(module)
-
-
-def get_memo(module: nn.Module) -> Memo:
+def recall(module: nn.Module, make: Callable[..., Plan], fallback: str, *options: Hashable) -> Plan:
+    """Gives `make(module, training, *options)`, which is called again only after a change."""
     memo: Memo | None = vars(module).get(MEMO)
     if memo is None or not memo.describes(module):
         memo = vars(module)[MEMO] = Memo(module)
-    return memo
-
-
-def recall(module: nn.Module, key: Hashable, make: Callable[[bool], Plan], fallback: str) -> Plan:
-    """Gives the module's plan for `key`. `make` is told whether the module is training."""
-    memo = get_memo(module)
-    training = memo.is_training(module)
-    plan = memo.plans.get((training, key))
+    key = memo.make_key(module) + options
+    plan = memo.plans.get(key)
     if plan is None:
         try:
-            plan = make(training)
+            plan = make(module, key[0], *options)
         except Refusal as refusal:
-            plan = Plan(refusal=str(refusal))
+            plan = Plan()
             message = f"{type(module).__name__} {fallback}: {refusal}"
             warnings.warn(message, NotCompiledWarning, stacklevel=1)
-        plan = memo.plans[training, key] = plan._replace(settings=list_settings(module))
+        plan = memo.plans[key] = plan._replace(settings=list_settings(module))
     return plan

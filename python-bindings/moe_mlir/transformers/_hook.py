@@ -10,7 +10,7 @@ from transformers.integrations.moe import ALL_EXPERTS_FUNCTIONS
 import moe_mlir.torch
 from moe_mlir.torch import functional
 from moe_mlir.transformers._changes import HOOKS, Plan, Refusal, guard_settings, recall
-from moe_mlir.transformers._weights import find_fault
+from moe_mlir.transformers._weights import cast, find_fault
 
 NAME = "moe_mlir"
 
@@ -28,7 +28,12 @@ def has_foreign_implementation(experts: Any) -> bool:
 
 def name_weights(experts: Any) -> tuple[str, ...]:
     matrices = ("gate_up_proj" if experts.has_gate else "up_proj", "down_proj")
-    return matrices + tuple(f"{name}_bias" for name in matrices if experts.has_bias)
+    return matrices + tuple(f"{name}_bias" for name in matrices) if experts.has_bias else matrices
+
+
+def find_weight_fault(experts: nn.Module) -> str:
+    faults = (find_fault(name, getattr(experts, name, None)) for name in name_weights(experts))
+    return next(filter(None, faults), "")
 
 
 def _compute(
@@ -64,47 +69,41 @@ def _check_activation_is_pure(experts: nn.Module) -> None:
                 raise Refusal(f"the activation may read the tensor '{name}'")
 
 
-def _trace(experts: nn.Module, top_k: int, weights_dtype: torch.dtype) -> Plan:
+def _trace(
+    experts: nn.Module, training: bool, top_k: int, weights_dtype: torch.dtype, dtype: torch.dtype
+) -> Plan:
+    if fault := find_weight_fault(experts):
+        raise TypeError(f'experts_implementation="{NAME}" cannot run these experts: {fault}')
     _check_activation_is_pure(experts)
     tensors = [getattr(experts, name) for name in name_weights(experts)]
     up = tensors[0]
     tokens = 7
-    x = (tokens, up.shape[1 if experts.is_transposed else 2]), up.dtype
-    routes = [((tokens, top_k), dtype) for dtype in (torch.int64, weights_dtype)]
+    x = (tokens, up.shape[1 if experts.is_transposed else 2]), dtype
+    routes = ((tokens, top_k), torch.int64), ((tokens, top_k), weights_dtype)
     types = [x, *routes, *((tensor.shape, tensor.dtype) for tensor in tensors)]
-    examples = [torch.empty(shape, dtype=dtype, device="meta") for shape, dtype in types]
+    examples = [torch.empty(shape, dtype=element, device="meta") for shape, element in types]
     fused = moe_mlir.torch.compile(lambda *args: _compute(experts, *args), dynamic=(0, 1, 2))
     try:
         with torch.autocast("cpu", enabled=False):
             return Plan(fused.ir(*examples))
-    except moe_mlir.torch.UnsupportedError as error:
+    except Exception as error:  # Code that needs real tensors can fail in any way.
         raise Refusal(str(error)) from error
 
 
 @torch.compiler.assume_constant_result
-def find_plan(experts: nn.Module, top_k: int, weights_dtype: torch.dtype) -> Plan:
-    tensors = (getattr(experts, name) for name in name_weights(experts))
-    key = top_k, weights_dtype, tuple((tensor.dtype, tensor.shape) for tensor in tensors)
-    return recall(
-        experts,
-        key,
-        lambda training: _trace(experts, top_k, weights_dtype),
-        "runs its activation in PyTorch",
-    )
+def find_plan(
+    experts: nn.Module, top_k: int, weights_dtype: torch.dtype, dtype: torch.dtype
+) -> Plan:
+    return recall(experts, _trace, "runs its activation in PyTorch", top_k, weights_dtype, dtype)
 
 
 def run_experts(
     experts: Any, hidden_states: Tensor, top_k_index: Tensor, top_k_weights: Tensor
 ) -> Tensor:
-    names = name_weights(experts)
-    tensors = [getattr(experts, name) for name in names]
-    for name, tensor in zip(names, tensors, strict=True):
-        if fault := find_fault(name, tensor):
-            raise TypeError(f'experts_implementation="{NAME}" cannot run these experts: {fault}')
-    ids = top_k_index.long()
-    arguments = hidden_states.to(tensors[0].dtype), ids, top_k_weights, *tensors
-
-    plan = find_plan(experts, operator.index(ids.shape[1]), top_k_weights.dtype)
+    tensors = [getattr(experts, name) for name in name_weights(experts)]
+    dtype = tensors[0].dtype
+    plan = find_plan(experts, operator.index(top_k_index.shape[1]), top_k_weights.dtype, dtype)
     guard_settings(experts, plan)
+    arguments = cast(hidden_states, dtype), cast(top_k_index, torch.int64), top_k_weights, *tensors
     y = moe_mlir.torch.from_ir(plan.ir)(*arguments) if plan.ir else _compute(experts, *arguments)
-    return y.to(hidden_states.dtype)
+    return cast(y, hidden_states.dtype)

@@ -25,6 +25,11 @@ def find_fault(name: str, tensor: Any) -> str:
     return ""
 
 
+def cast(tensor: Tensor, dtype: torch.dtype) -> Tensor:
+    """Experts' weights push PyTorch's code out of the cache, so even an idle `to` is slow."""
+    return tensor if tensor.dtype is dtype else tensor.to(dtype)
+
+
 def _are_adjacent(pieces: Sequence[Tensor]) -> bool:
     first = pieces[0]
     if first.is_meta or type(first) not in (Tensor, nn.Parameter):
