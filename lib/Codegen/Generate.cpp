@@ -35,6 +35,7 @@ static bool isReadInBody(Value value) {
 /// starts is waited for.
 static bool isScheduled(func::FuncOp function) {
   std::multiset<std::tuple<Operation *, const void *, const void *>> inFlight;
+  llvm::SmallPtrSet<Value, 4> counted;
   for (Operation &op : function.front()) {
     if (isa<AllToAllOp>(op) && !isDeferred(&op))
       return false;
@@ -56,7 +57,9 @@ static bool isScheduled(func::FuncOp function) {
         TypeSwitch<Operation *, bool>(&op)
             .Case([&](StartOp start) {
               inFlight.insert(transfer);
-              return start.getStream() < PipelineAttr::maxStreams;
+              return start.getStream() < PipelineAttr::maxStreams &&
+                     (!exchange.getCounts() ||
+                      counted.contains(exchange.getCounts()));
             })
             .Case([&](WaitOp) { return inFlight.erase(transfer) == 1; })
             .Case([&](RunOp run) {
@@ -66,7 +69,10 @@ static bool isScheduled(func::FuncOp function) {
                                (matmul && matmul.getCounts() &&
                                 matmul.getCounts().getDefiningOp<RouteOp>()));
             })
-            .Default(bool(exchange.getCounts()));
+            .Default([&](Operation *) {
+              counted.insert(exchange.getCounts());
+              return bool(exchange.getCounts());
+            });
     if (!fits)
       return false;
   }

@@ -223,6 +223,9 @@ static LogicalResult checkCollective(Operation *op) {
   int64_t span = exchange ? exchange.getRanks() * exchange.getStride()
                           : cast<AllReduceOp>(op).getRanks();
   int64_t ranks = getGrid(op->getParentOfType<ModuleOp>()).countRanks();
+  if (span > MoEDialect::maxRanks)
+    return op->emitOpError("spans ")
+           << span << " ranks, but the limit is " << MoEDialect::maxRanks;
   if (ranks % span != 0)
     return op->emitOpError("spans ")
            << span << " ranks, which does not divide the module's " << ranks;

@@ -65,6 +65,8 @@ def test_each_pass_runs_alone_and_twice(tool, target, tmp_path):
         reason = "no kernel is generated" if name == "--moe-form-row-stages" else "needs --moe-"
         if (name, times) == ("--moe-differentiate", 2):
             reason = "is already part of a training step"
+        if (name, times) == ("--moe-partition", 2):
+            reason = "is already partitioned"
         declines = process.returncode == 1 and reason in process.stderr
         assert process.returncode == 0 or declines, f"{command}\n{process.stderr[:500]}"
 

@@ -91,3 +91,11 @@ func.func @only_back(%rows: tensor<?x8xf32>, %counts: tensor<4xi32>) -> tensor<4
   %home, %sizes = moe.all_to_all back %rows, %counts ranks 2 : tensor<?x8xf32>, tensor<4xi32>
   return %sizes : tensor<4xi32>
 }
+
+// -----
+
+func.func @too_many_ranks(%rows: tensor<65536x8xf32>) -> tensor<65536x8xf32> {
+  // expected-error @+1 {{spans 131072 ranks, but the limit is 65536}}
+  %swapped = moe.all_to_all %rows ranks 65536 stride 2 : tensor<65536x8xf32>
+  return %swapped : tensor<65536x8xf32>
+}

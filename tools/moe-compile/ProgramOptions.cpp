@@ -3,6 +3,7 @@
 #include "ProgramOptions.h"
 
 #include "moe/Checkpoint/Files.h"
+#include "moe/Transforms/Layouts.h"
 #include "moe/Transforms/Passes.h"
 
 #include "mlir/Dialect/Func/IR/FuncOps.h"
@@ -91,19 +92,9 @@ Error ProgramOptions::partition(mlir::ModuleOp module) const {
 }
 
 Error ProgramOptions::setPipeline(mlir::ModuleOp module) const {
-  if (!chunks && !groups && !streams)
-    return Error::success();
-  auto choose = [](int64_t given, int64_t old) { return given ? given : old; };
-  for (auto function : module.getOps<mlir::func::FuncOp>()) {
-    PipelineAttr old = getPipeline(function);
-    auto pipeline = PipelineAttr::getChecked(
-        [&] { return mlir::emitError(function.getLoc()); }, module.getContext(),
-        choose(chunks, old.getChunks()), choose(groups, old.getGroups()),
-        choose(streams, old.getStreams()));
-    if (!pipeline)
+  for (auto function : module.getOps<mlir::func::FuncOp>())
+    if (failed(adjustPipeline(function, chunks, groups, streams)))
       return makeError("cannot pipeline the layer");
-    function->setAttr(MoEDialect::pipelineAttrName, pipeline);
-  }
   return Error::success();
 }
 

@@ -20,6 +20,11 @@ inline llvm::SmallVector<AllToAllOp> listLayouts(mlir::func::FuncOp function) {
   return firsts;
 }
 
+/// Replaces the fields of the function's `moe.pipeline` whose new value is not
+/// 0.
+mlir::LogicalResult adjustPipeline(mlir::func::FuncOp function, int64_t chunks,
+                                   int64_t groups, int64_t streams);
+
 /// How the function's `moe.pipeline` cuts an exchange.
 struct Cuts {
   explicit Cuts(AllToAllOp op) {

@@ -338,26 +338,29 @@ void Scheduler::fillWait() {
       finish(op);
 }
 
+LogicalResult moe::adjustPipeline(func::FuncOp function, int64_t chunks,
+                                  int64_t groups, int64_t streams) {
+  if (!chunks && !groups && !streams)
+    return success();
+  PipelineAttr old = getPipeline(function);
+  auto pipeline = PipelineAttr::getChecked(
+      [&] {
+        return emitError(function.getLoc(),
+                         "the function cannot be pipelined: ");
+      },
+      function.getContext(), chunks ? chunks : old.getChunks(),
+      groups ? groups : old.getGroups(), streams ? streams : old.getStreams());
+  if (pipeline)
+    function->setAttr(MoEDialect::pipelineAttrName, pipeline);
+  return success(bool(pipeline));
+}
+
 namespace {
 struct SchedulePass : moe::impl::SchedulePassBase<SchedulePass> {
   using SchedulePassBase::SchedulePassBase;
 
-  LogicalResult applyOptions(func::FuncOp function) {
-    if (!chunks && !groups && !streams)
-      return success();
-    PipelineAttr old = getPipeline(function);
-    auto pipeline = PipelineAttr::getChecked(
-        [&] { return function.emitOpError("cannot be pipelined: "); },
-        &getContext(), chunks ? int64_t(chunks) : old.getChunks(),
-        groups ? int64_t(groups) : old.getGroups(),
-        streams ? int64_t(streams) : old.getStreams());
-    if (pipeline)
-      function->setAttr(MoEDialect::pipelineAttrName, pipeline);
-    return success(bool(pipeline));
-  }
-
   LogicalResult schedule(func::FuncOp function) {
-    if (failed(applyOptions(function)))
+    if (failed(adjustPipeline(function, chunks, groups, streams)))
       return failure();
     if (function.getOps<AllToAllOp>().empty())
       return success();

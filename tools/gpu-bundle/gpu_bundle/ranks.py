@@ -66,7 +66,7 @@ def _judge(setup: Setup, ranks: Sequence[Rank], expected: str = "") -> Outcome:
 
 def _run_tests(session: Session, setup: Setup, names: str, survivors: int) -> Outcome:
     programs = session.tools.folder
-    command = [programs / "moe-nccl-tests", f"--gtest_filter={names}", "--gtest_fail_fast"]
+    command = [str(programs / "moe-nccl-tests"), f"--gtest_filter={names}", "--gtest_fail_fast"]
     variables = setup.list_variables(session.rehearsal)
     ranks = run_ranks(command, variables, programs.parent / "lib")
     return _judge(setup, ranks[:survivors], "[       OK ]")
