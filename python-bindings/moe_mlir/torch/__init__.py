@@ -6,9 +6,27 @@ from ._ir import UnsupportedError
 from ._program import Step, check_faults
 from ._ranks import Parallel
 
+# isort: split
+# The layers are made of what comes above. `__getattr__` gives `InferenceMoE`.
+from .layers import (
+    FMoELinear,
+    MixtralMLP,
+    MixtralParallelMLPBM,
+    MoE,
+    MOELinear,
+    __getattr__,  # noqa: F401
+    global_state_dict,
+    load_global_state_dict,
+)
+
 __all__ = [
     "Compiled",
+    "FMoELinear",
     "Frozen",
+    "MOELinear",
+    "MixtralMLP",
+    "MixtralParallelMLPBM",
+    "MoE",
     "Parallel",
     "Step",
     "UnsupportedError",
@@ -16,4 +34,6 @@ __all__ = [
     "compile",
     "from_ir",
     "functional",
+    "global_state_dict",
+    "load_global_state_dict",
 ]
