@@ -14,7 +14,7 @@
 SHELL := bash
 .SHELLFLAGS := -euo pipefail -c
 .NOTPARALLEL:
-.PHONY: demo train build test lint format bench wheel gpu-bundle clean build-tests configure configure-tests venv
+.PHONY: demo train build test lint format bench wheel gpu-bundle clean build-tests configure configure-tests venv empty-venv
 
 JOBS ?= $(shell getconf _NPROCESSORS_ONLN)
 HOST_PYTHON ?= 3.12
@@ -67,9 +67,9 @@ bench: venv configure
 	$(BUILD) --target moe-import moe-compile moe-run moe-ceilings
 	PYTHONPATH=tools $(PYTHON) -m bench $(ARGS)
 
-wheel: venv configure
+wheel: empty-venv configure
 	CMAKE_BUILD_PARALLEL_LEVEL=$(JOBS) $(PYTHON) -m pip wheel --disable-pip-version-check \
-	  --verbose --no-build-isolation --no-deps --wheel-dir build/dist .
+	  --verbose --no-deps --wheel-dir build/dist .
 
 gpu-bundle: configure-tests
 	$(BUILD) --target gpu-bundle-programs
@@ -89,7 +89,9 @@ configure:
 configure-tests: venv
 	@$(TEST_PATH) cmake/configure.sh test
 
-venv:
+venv: empty-venv
+	$(INSTALL) requirements.txt
+
+empty-venv:
 	@cmake/setup.sh test >/dev/null
 	@test -e .venv/bin/pip || python3 -m venv .venv
-	$(INSTALL) requirements.txt

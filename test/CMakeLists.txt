@@ -9,6 +9,7 @@ add_custom_target(check-moe-lit
 add_dependencies(check-moe-lit moe-opt moe-import dialect-doc)
 add_subdirectory(Reference)
 add_subdirectory(Runtime)
+add_subdirectory(CAPI)
 add_subdirectory(Checkpoint)
 add_subdirectory(Integration)
 add_subdirectory(Tools)

@@ -1,7 +1,7 @@
 // The C API of the compiler. Link with -lmoe-compiler -lmoe-runtime.
 //
 // Any function may be called from several threads at once; calls on one MoeIR
-// take turns. None prints, leaves a thread or handles a signal. Input that the
+// take turns. None leaves a thread or handles a signal. Input that the
 // compiler refuses gives MoeInvalidArgument, with the diagnostics as the
 // status's message.
 
@@ -58,7 +58,8 @@ MOE_FALLIBLE MoeStatus moeIRPrint(MoeIR *ir, int generic,
                                   MoeBytesCallback *receive, void *context);
 
 /// Runs passes as moe-opt names them, as in "moe-differentiate{wrt=x},cse". A
-/// failure leaves the module as it was.
+/// failure leaves the module as it was. LLVM itself prints why it cannot read
+/// an option's value.
 MOE_FALLIBLE MoeStatus moeIRRunPasses(MoeIR *ir, const char *pipeline);
 
 typedef enum MoeOutput {

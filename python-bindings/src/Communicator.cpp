@@ -8,7 +8,7 @@
 using namespace moe::python;
 using namespace nb::literals;
 
-static nb::list listMessages(const MoeMessage *messages, size_t count) {
+static nb::tuple listMessages(const MoeMessage *messages, size_t count) {
   nb::list list;
   for (const MoeMessage &message : std::span(messages, count)) {
     static char nothing;
@@ -18,26 +18,41 @@ static nb::list listMessages(const MoeMessage *messages, size_t count) {
         PyMemoryView_FromMemory(data, Py_ssize_t(message.bytes), PyBUF_WRITE));
     list.append(nb::make_tuple(message.peer, memory));
   }
-  return list;
+  return nb::tuple(list);
 }
 
-void Communicator::openTransport(int rank, int ranks, nb::object exchange,
+/// A view that is kept, as by a traceback, then raises instead of dangling.
+static void releaseMessages(const nb::tuple &messages) {
+  for (nb::handle message : messages)
+    if (!nb::steal(PyObject_CallMethod(message[1].ptr(), "release", nullptr)))
+      PyErr_Clear();
+}
+
+int Communicator::exchange(const nb::tuple &sends, const nb::tuple &receives,
+                           double timeout) {
+  int status = 0;
+  try {
+    transport(nb::list(sends), nb::list(receives), timeout);
+  } catch (const nb::python_error &error) {
+    transportError = nb::borrow(error.value());
+    status = 1;
+  }
+  releaseMessages(sends);
+  releaseMessages(receives);
+  return status;
+}
+
+void Communicator::openTransport(int rank, int ranks, nb::object callback,
                                  double timeout) {
-  transport = std::move(exchange);
+  transport = std::move(callback);
   MoeTransport callbacks{
       this, rank, ranks,
       [](void *context, const MoeMessage *sends, size_t numSends,
          const MoeMessage *receives, size_t numReceives, double timeout) {
-        auto &self = *static_cast<Communicator *>(context);
         nb::gil_scoped_acquire gil;
-        try {
-          self.transport(listMessages(sends, numSends),
-                         listMessages(receives, numReceives), timeout);
-          return 0;
-        } catch (const nb::python_error &error) {
-          self.transportError = nb::borrow(error.value());
-          return 1;
-        }
+        return static_cast<Communicator *>(context)->exchange(
+            listMessages(sends, numSends), listMessages(receives, numReceives),
+            timeout);
       }};
   open([&](MoeCommunicator **out) {
     return moeCommunicatorCreateFromTransport(&callbacks, timeout, out);

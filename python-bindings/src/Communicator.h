@@ -37,10 +37,12 @@ public:
     checkAndExplain(withoutGil([&] { return create(&handle); }));
   }
 
-  void openTransport(int rank, int ranks, nb::object exchange, double timeout);
+  void openTransport(int rank, int ranks, nb::object callback, double timeout);
   void close();
 
 private:
+  int exchange(const nb::tuple &sends, const nb::tuple &receives,
+               double timeout);
   /// As `check`, with what the transport has raised as the cause.
   void checkAndExplain(MoeStatus status);
 

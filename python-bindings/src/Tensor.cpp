@@ -132,7 +132,7 @@ std::optional<Tensor> Importer::exchange(const ExchangeApi &api,
       return std::nullopt;
     stream = current;
   }
-  if (!framework)
+  if (!framework && tensor.view.device.device_type == device.device_type)
     framework = &api;
   return tensor;
 }

@@ -8,7 +8,7 @@ import moe_mlir
 import numpy as np
 import pytest
 from cuda_driver import Driver
-from small_layer import LAYER, WIDTH, expect, make_inputs
+from small_layer import LAYER, TWO_RANKS, WIDTH, expect, make_inputs, make_shards
 
 CUDA, LEGACY_STREAM = 2, 1
 
@@ -126,6 +126,27 @@ def the_tensors_choose_the_gpu(cuda, layer):
     with pytest.raises(moe_mlir.ArgumentError, match="'w' is on cuda:0, but must be on cuda:1"):
         layer(*tensors[:3], DeviceArray(cuda, inputs[3]))
     check(Driver(1), y, inputs)
+
+
+def two_ranks_give_the_result_of_one(_, layer):
+    with moe_mlir.Communicator.from_launcher("cuda", timeout=120) as communicator:
+        rank, gpu = communicator.rank, communicator.device[1]
+        cuda, layer = Driver(gpu), moe_mlir.compile(LAYER, layer.target, TWO_RANKS)
+        shards, inputs = make_shards(rank)
+        y = layer(*upload(cuda, shards, gpu), communicator=communicator)
+        communicator.synchronize(layer)
+        check(cuda, y, inputs)
+
+
+def a_communicator_is_split(cuda, layer):
+    class UniqueId(ctypes.Structure):
+        _fields_ = [("bytes", ctypes.c_char * 128)]
+
+    nccl, unique_id, comm = ctypes.CDLL("libnccl.so.2"), UniqueId(), c_void_p()
+    assert not nccl.ncclGetUniqueId(ctypes.byref(unique_id))
+    assert not nccl.ncclCommInitRank(ctypes.byref(comm), 1, unique_id, 0)
+    with moe_mlir.Communicator.from_nccl(comm.value) as communicator:
+        assert (communicator.rank, communicator.ranks, communicator.device) == (0, 1, (CUDA, 0))
 
 
 def run(name, target):

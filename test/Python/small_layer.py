@@ -22,6 +22,7 @@ func.func @layer(%x: !x {moe.name = "x"}, %ids: tensor<?x2xi32> {moe.name = "ids
   return %y : !y
 }
 """
+TWO_RANKS = "moe-partition{expert-parallel=2}"
 
 
 def make_inputs(tokens, seed=0):
@@ -32,6 +33,12 @@ def make_inputs(tokens, seed=0):
     scales = random.integers(1, 4, (tokens, 2)).astype(np.float32)
     w = np.random.default_rng(0).integers(-4, 5, (EXPERTS, WIDTH, HIDDEN)).astype(np.float32)
     return x, ids, scales, w
+
+
+def make_shards(rank):
+    """What one of two ranks passes, and the same with all experts."""
+    *routed, w = inputs = make_inputs(5 + 4 * rank, rank)
+    return [*routed, w[2 * rank : 2 * rank + 2]], inputs
 
 
 def expect(x, ids, scales, w):

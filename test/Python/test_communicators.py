@@ -1,16 +1,17 @@
-"""Two ranks, as threads that a transport in Python joins."""
+"""Two ranks on the CPU: threads that a transport in Python joins, or processes of mpirun."""
 
 import queue
 from concurrent.futures import ThreadPoolExecutor
 
 import moe_mlir
 import pytest
-from small_layer import LAYER, check, make_inputs
+from conftest import MPI_SETTINGS, MPIRUN
+from small_layer import LAYER, TWO_RANKS, check, make_shards, run_script
 
 
 @pytest.fixture(scope="module")
 def layer():
-    module = moe_mlir.compile(LAYER, passes="moe-partition{expert-parallel=2}")
+    module = moe_mlir.compile(LAYER, passes=TWO_RANKS)
     assert module.grid == (2, 1, False)
     return module["layer"]
 
@@ -26,8 +27,7 @@ def run_ranks(body):
                 memory[:] = queues[peer, rank].get(timeout=timeout)
 
         with moe_mlir.Communicator.from_transport(rank, 2, exchange, timeout=60) as communicator:
-            *routed, w = inputs = make_inputs(5 + 4 * rank, rank)
-            body(communicator, [*routed, w[2 * rank : 2 * rank + 2]], inputs)
+            body(communicator, *make_shards(rank))
 
     with ThreadPoolExecutor(2) as pool:
         list(pool.map(run, range(2)))
@@ -60,12 +60,29 @@ def test_all_ranks_hear_of_a_bad_tensor_on_one(layer, rows):
 
 
 def test_what_a_transport_raises_is_the_cause():
+    kept = []
+
     def exchange(sends, receives, timeout):
+        kept.extend(memory for _, memory in receives)
         raise ConnectionResetError
 
     with pytest.raises(moe_mlir.CommunicationError) as caught:
         moe_mlir.Communicator.from_transport(0, 2, exchange).agree()
     assert isinstance(caught.value.__cause__, ConnectionResetError)
+    with pytest.raises(ValueError, match="released"):
+        bytes(kept[0])
+
+
+def test_ranks_of_mpirun(layer):
+    script = """
+        import moe_mlir
+        from small_layer import *
+        communicator = moe_mlir.Communicator.from_launcher(timeout=120)
+        shards, inputs = make_shards(communicator.rank)
+        check(moe_mlir.compile(LAYER, passes=TWO_RANKS)(*shards, communicator=communicator), inputs)
+        print(communicator.ranks)
+    """
+    assert run_script(script, *MPIRUN, "-n", 2, **MPI_SETTINGS).count("2") == 2
 
 
 def test_a_closed_communicator_is_refused():

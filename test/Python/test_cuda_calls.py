@@ -6,7 +6,7 @@ from pathlib import Path
 import moe_mlir
 import pytest
 import torch
-from conftest import BIN, REAL_GPU
+from conftest import BIN, MPI_SETTINGS, MPIRUN, REAL_GPU
 from small_layer import LAYER, check, make_inputs, run_script
 
 pytestmark = pytest.mark.parametrize("target", ["cuda"])
@@ -16,10 +16,13 @@ def emulate(*options):
     return (BIN / "moe-emulate", *options)
 
 
-def run_case(name, target, launcher):
+def run_case(name, target, launcher, **environment):
     path = os.pathsep.join([os.environ["PYTHONPATH"], str(Path(__file__).parents[1] / "Emulator")])
     run_script(
-        f"import cuda_cases; cuda_cases.run({name!r}, {target!r})", *launcher, PYTHONPATH=path
+        f"import cuda_cases; cuda_cases.run({name!r}, {target!r})",
+        *launcher,
+        PYTHONPATH=path,
+        **environment,
     )
 
 
@@ -41,6 +44,16 @@ def test_a_gpu_that_is_not_current(target):
     run_case("the_tensors_choose_the_gpu", target, emulate("--gpus", 2))
 
 
+@pytest.mark.skipif(REAL_GPU, reason="a GPU host need not have MPI")
+def test_ranks_over_nccl(target):
+    launcher = (*emulate("--gpus", 2), *MPIRUN, "-n", 2)
+    run_case("two_ranks_give_the_result_of_one", target, launcher, **MPI_SETTINGS)
+
+
+def test_a_callers_nccl_communicator(target):
+    run_case("a_communicator_is_split", target, emulate())
+
+
 def test_each_kind_of_gpu_has_its_own_entry_in_the_cache(target):
     script = f"""
         import moe_mlir, small_layer
@@ -50,7 +63,7 @@ def test_each_kind_of_gpu_has_its_own_entry_in_the_cache(target):
         assert run_script(script, *emulate("--arch", arch)) == f"cuda:{arch}\n"
 
 
-@pytest.mark.skipif(not REAL_GPU, reason="PyTorch needs a real GPU")
+@pytest.mark.skipif(not (REAL_GPU and torch.cuda.is_available()), reason="PyTorch needs a real GPU")
 def test_torch_gives_its_stream_and_its_memory(target):
     layer, inputs = moe_mlir.compile(LAYER, target), make_inputs(33)
     tensors = [torch.from_numpy(array).cuda() for array in inputs]

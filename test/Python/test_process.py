@@ -1,6 +1,7 @@
 """What the package does to the process that hosts it."""
 
 import itertools
+import re
 import subprocess
 from pathlib import Path
 
@@ -33,6 +34,18 @@ def test_compiling_leaves_the_signal_handlers_alone():
         moe_mlir.compile(make_adder(0.25))
         assert list_caught() == before
     """)
+
+
+def test_a_missing_driver_is_named():
+    script = """
+        import moe_mlir
+        from small_layer import *
+        try:
+            moe_mlir.compile(make_adder(1), "cuda").prepare()
+        except moe_mlir.Error as error:
+            print(error)
+    """
+    assert re.search("libcuda|NO_DEVICE|no GPU", run_script(script, CUDA_VISIBLE_DEVICES=""))
 
 
 def list_exports(library):

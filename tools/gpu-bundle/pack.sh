@@ -61,7 +61,7 @@ carry liger_kernel --no-deps
 
 trap 'rm -f "$archive.partial"' EXIT
 tar --create --directory "$build" --exclude __pycache__ --owner 0 --group 0 $name |
-  xz -2 --threads 0 >"$archive.partial"
+  xz --x86 --lzma2=preset=2 --threads 0 >"$archive.partial"
 size=$(stat --format %s "$archive.partial")
 if [ "$size" -ge $limit ]; then
   echo "error: the archive has $size bytes, but must stay under $limit" >&2
