@@ -119,8 +119,11 @@ def test_activations_of_transformers():
     from transformers.activations import ACT2FN
 
     x = torch.tensor([[-95, -12, -3, -1.5, -0.01, 0.02, 0.7, 3.5, 6, 11, 25, 95]] * 2)
-    modules = [ACT2FN[name].float() for name in ACT2FN]
-    check_formulas([module for module in modules if not module.state_dict()], x)
+    modules = [ACT2FN[name].float() for name in ACT2FN if name != "sqrtsoftplus"]
+    formulas = [module for module in modules if not module.state_dict()]
+    # Where its softplus underflows, the root has no slope, in PyTorch too.
+    formulas.append(lambda x: ACT2FN["sqrtsoftplus"](x.clamp(min=-80)))
+    check_formulas(formulas, x)
     for module in filter(lambda module: module.state_dict(), modules):
         state = module.state_dict(keep_vars=True)
 
@@ -160,9 +163,19 @@ def test_reductions_and_norms():
         lambda x, w: F.normalize(x * w, dim=-1),
         lambda x, w: x.softmax(-1) * w + x.log_softmax(1),
         lambda x, w: x.amax(1) - x.amin(1) + x.var(1) + (x * w).mean(-1),
+        lambda x, w: x.logsumexp(1) + x.max(1).values * x.min(1).values + (x.sign() * w).sum(1),
         lambda x, w: (x.mean(0) * w).sum() / x.shape[0],
     ]
     check_formulas(formulas, *make_tensors((5, 6), (6,)))
+
+
+def test_batches_may_have_three_axes():
+    check_formulas([lambda x, w: F.linear(x, w).tanh()], *make_tensors((2, 3, 6), (4, 6)))
+
+
+def test_integer_results_need_no_gradient():
+    (x,) = make_tensors((5, 6))
+    assert torch.equal(compile(lambda x: (x * 9).int())(x), (x * 9).int())
 
 
 class Reverse(torch.autograd.Function):
@@ -180,6 +193,7 @@ OUTSIDE = torch.ones(6)
         (lambda x: x.sort().values, "aten.sort"),
         (lambda x: F.dropout(x), "aten.(bernoulli|empty_like)"),
         (lambda x: x * OUTSIDE, r"closes over a tensor of shape \[6\]"),
+        (lambda x: x.max(1).indices, "indices of a maximum"),
         (lambda x: x[:2], "must take all the tokens"),
         (lambda x: x.T, "only a tensor's first size"),
         (lambda x: x if x.shape[0] > 2 else -x, "number of tokens"),

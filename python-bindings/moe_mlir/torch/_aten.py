@@ -93,7 +93,23 @@ for _name in _ARITHMETIC:
     LOWERINGS[getattr(aten, _name)] = partial(_lower_arithmetic, _name)
 for _name in ("eq", "ne", "lt", "le", "gt", "ge"):
     LOWERINGS[getattr(aten, _name)] = partial(_lower_comparison, _name)
-for _name in ["exp", "exp2", "expm1", "log", "log2", "log1p", "sqrt", "rsqrt", "tanh", "erf", "sin", "cos", "floor", "ceil", "trunc"]:
+for _name in [
+    "exp",
+    "exp2",
+    "expm1",
+    "log",
+    "log2",
+    "log1p",
+    "sqrt",
+    "rsqrt",
+    "tanh",
+    "erf",
+    "sin",
+    "cos",
+    "floor",
+    "ceil",
+    "trunc",
+]:
     LOWERINGS[getattr(aten, _name)] = partial(_lower_simple, f"math.{_name}")
 for _name in ("and", "or", "xor"):
     for _kind in ("logical", "bitwise"):
@@ -303,6 +319,15 @@ LOWERINGS[aten.amax] = LOWERINGS[aten.max.default] = partial(_lower_reduction, "
 LOWERINGS[aten.amin] = LOWERINGS[aten.min.default] = partial(_lower_reduction, "minimum")
 
 
+def _lower_extremum(name: str, b: Builder, out: Any, x: Value, dim: int, *_: Any) -> list[Any]:
+    """The indices have no value, which is an error only if they are used."""
+    return [_lower_reduction(name, b, out[0], x, [dim]), None]
+
+
+LOWERINGS[aten.max.dim] = partial(_lower_extremum, "maximum")
+LOWERINGS[aten.min.dim] = partial(_lower_extremum, "minimum")
+
+
 def _multiply(b: Builder, x: Value, w: Value) -> Value:
     """Gives the unrounded sums. Factors are read as they are stored, and widened in the loop."""
     dtype = get_wide(x.dtype)
@@ -388,11 +413,22 @@ def _log_softmax(x: Tensor, dim: int, to_float: bool) -> Tensor:
     return result.to(torch.float32 if to_float else x.dtype)
 
 
+def _logsumexp(x: Tensor, dim: Sequence[int], keepdim: bool = False) -> Tensor:
+    wide = x.to(get_wide(x.dtype))
+    shift = wide.detach().amax(dim, keepdim=True)
+    shift = shift.where(shift.abs() < math.inf, 0)
+    result = ((wide - shift).exp().sum(dim, keepdim=True).log() + shift).to(x.dtype)
+    return result if keepdim else result.squeeze(dim)
+
+
 DECOMPOSITIONS: dict[Any, Callable[..., Any]] = {
     aten.mean: _mean,
     aten.var.correction: _var,
     aten.var_mean.correction: _var_mean,
     aten.hardswish: _hardswish,
+    aten.isnan: lambda x: x != x,
+    aten.sign: lambda x: (x > 0).to(x.dtype) - (x < 0).to(x.dtype),
+    aten.logsumexp: _logsumexp,
     aten._softmax: _softmax,
     aten._log_softmax: _log_softmax,
 }

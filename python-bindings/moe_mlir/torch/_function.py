@@ -15,7 +15,7 @@ from .. import CompileError, Function, parse
 from ._ir import estimate
 from ._layer_ops import ROW_OPERANDS
 from ._operators import ops
-from ._program import Program, Step, make_readable
+from ._program import Program, Step, get_device, make_readable
 from ._ranks import Parallel, get_group_name
 from ._signature import Signature
 from ._tracing import Argument, Trace, current, trace
@@ -135,7 +135,7 @@ class Compiled:
         if not tensors or _needs_dispatcher(tensors):
             variant = self._choose(tensors)
             return variant.wrap(_dispatch(variant.program, variant.arrange(tensors)))
-        device = tensors[0].device
+        device = get_device(tensors)
         key = (
             device,
             _get_autocast(tensors[0]),
@@ -322,7 +322,7 @@ class Frozen:
         function = self._variant.program.get_functions(tensor.device)[0]
         tensor = tensor.detach()
         if function.arguments[position].packed_shape:
-            return function.pack(position, make_readable(tensor), out=out)  # type: ignore[no-any-return]
+            return function.pack(position, make_readable(tensor), out=out)
         if out is None:
             return tensor.clone(memory_format=torch.contiguous_format)
         return out.copy_(tensor)
@@ -336,7 +336,7 @@ class Frozen:
                 results = [o.copy_(result) for o, result in zip(outs, results, strict=True)]
             return self._variant.wrap(results)
         program = self._variant.program
-        function = program.get_functions(tensors[0].device)[0]
+        function = program.get_functions(get_device(tensors))[0]
         return self._variant.wrap(program.run(function, tensors, out=outs))
 
 

@@ -1,8 +1,10 @@
 """Writes the text of one MLIR function."""
 
+import math
 import struct
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from itertools import pairwise, takewhile
 from typing import Any, TypeAlias
 
 import torch
@@ -180,6 +182,9 @@ class Builder:
     def scalar(self, text: str, dtype: torch.dtype) -> Scalar:
         return Scalar(self.define(text), dtype)
 
+    def index(self, loop: int) -> str:
+        return self.define(f"linalg.index {loop} : index")
+
     def constant(self, number: Any, dtype: torch.dtype) -> Scalar:
         if isinstance(number, torch.SymInt):
             count = f"arith.index_cast {self.size(number)} : index to i64"
@@ -334,32 +339,34 @@ class Builder:
         return self.permute(x, [*range(x.rank - 2), x.rank - 1, x.rank - 2])
 
     def reshape(self, x: Value, shape: Shape) -> Value:
-        """Keeps the leading axes that agree, and goes through one axis for the others."""
-        if x.rank == len(shape) and str(x.shape) == str(shape):
+        """Keeps the outer and inner axes that agree, and goes through one axis for the others."""
+        old, new = [str(size) for size in x.shape], [str(size) for size in shape]
+        if old == new:
             return x
-        kept = 0
-        while kept < min(x.rank, len(shape)) and str(x.shape[kept]) == str(shape[kept]):
-            kept += 1
+        shorter = min(len(old), len(new))
+        kept = len(list(takewhile(lambda pair: pair[0] == pair[1], zip(old, new, strict=False))))
+        outer = max(min(kept, shorter - 1), 0)
+        inner = 0
+        while outer + inner + 1 < shorter and old[-1 - inner] == new[-1 - inner]:
+            inner += 1
+        middle = outer + inner + 1 if shorter else 0
 
-        def group(rank: int, into: int) -> list[list[int]]:
-            return [[a] for a in range(into - 1)] + [list(range(into - 1, rank))] if into else []
+        def group(rank: int) -> list[list[int]]:
+            edges = [*range(outer + 1), *range(rank - inner, rank + 1)] if middle else []
+            return [list(range(first, end)) for first, end in pairwise(edges)]
 
-        middle = min(kept + 1, x.rank, len(shape))
         result = x
         if x.rank > middle:
-            merged = x.shape[middle - 1] if middle else 1
-            for size in x.shape[middle:]:
-                merged = merged * size
-            sizes = (*x.shape[: middle - 1], merged) if middle else ()
-            text = f"tensor.collapse_shape {x} {group(x.rank, middle)} : {x.type} into $type"
+            sizes = tuple(math.prod(x.shape[axis] for axis in axes) for axes in group(x.rank))
+            text = f"tensor.collapse_shape {x} {group(x.rank)} : {x.type} into $type"
             (result,) = self.emit(text, [x], (sizes, x.dtype))
         if len(shape) > middle:
             text = (
-                f"tensor.expand_shape {result} {group(len(shape), middle)} output_shape "
+                f"tensor.expand_shape {result} {group(len(shape))} output_shape "
                 f"[{join_names([self.size(size) for size in shape])}] : {result.type} into $type"
             )
             (result,) = self.emit(text, [x], (shape, x.dtype))
-        if kept:
+        if kept or min(x.rank, len(shape)) > 1:
             self.tie(x, result)
         return result
 

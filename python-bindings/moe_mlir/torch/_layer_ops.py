@@ -5,12 +5,24 @@ from typing import Any
 
 import torch
 
-from ._ir import Builder, Scalar, Shape, Value, format_float, join_types
+from ._ir import Builder, Scalar, Shape, Value, format_float, join_names, join_types
 from ._ranks import find_group
 
 #: The operands that have a row for each token or route.
 ROW_OPERANDS = frozenset(
-    ["logits", "mask", "sample_noise", "given_ids", "drop_keys", "x", "ids", "weights", "rows", "slots", "like"]
+    [
+        "logits",
+        "mask",
+        "sample_noise",
+        "given_ids",
+        "drop_keys",
+        "x",
+        "ids",
+        "weights",
+        "rows",
+        "slots",
+        "like",
+    ]
 )
 _FLOAT_OPTIONS = {
     "epsilon": torch.float32,
@@ -104,12 +116,69 @@ def dispatch(b: Builder, x: Value, ids: Value, weights: Value | None, experts: i
     return [rows, counts, slots]
 
 
+def _multiply_in_f64(
+    b: Builder, rows: Value, weight: Value, counts: Value, bias: Value | None, layout: str
+) -> Value:
+    """The dialect sums in f32, so these are plain loops that look each row's expert up."""
+    experts, *sides = weight.shape
+    width, depth = sides if layout == "out_in" else sides[::-1]
+    if depth != rows.shape[1] or bias and bias.shape != (experts, width):
+        raise ValueError(f"cannot multiply and add {join_types(_present(rows, weight, bias))}")
+
+    def count_from_one() -> Scalar:
+        index = b.scalar(f"arith.index_cast {b.index(0)} : index to i32", torch.int32)
+        return b.convert(b.apply("arith.addi", index, b.constant(1, torch.int32)), torch.float32)
+
+    # A product of ones checks the counts, and gives each row its expert's number, or 0 if dead.
+    table = b.generic([], b.empty((experts, 1, 1), torch.float32), range(3), count_from_one)
+    ones = b.full((rows.shape[0], 1), 1, torch.float32)
+    numbers = b.reshape(_multiply(b, ones, table, counts, None, layout), rows.shape[:1])
+
+    def if_live(number: Scalar, x: Scalar) -> Scalar:
+        live = b.convert(number, torch.bool)
+        return b.apply("arith.select", live, x, b.constant(0, x.dtype))
+
+    def look_up(tensor: Value, number: Scalar, *loops: int) -> Scalar:
+        one = b.constant(1, torch.int32)
+        number = b.apply("arith.maxsi", b.convert(number, torch.int32), one)
+        expert = b.define(f"arith.index_cast {b.apply('arith.subi', number, one)} : i32 to index")
+        place = join_names([expert, *map(b.index, loops)])
+        element = b.scalar(f"tensor.extract {tensor}[{place}] : {tensor.type}", tensor.dtype)
+        return b.convert(element, torch.float64)
+
+    def add_product(x: Scalar, number: Scalar, total: Scalar) -> Scalar:
+        factor = look_up(weight, number, *((1, 2) if layout == "out_in" else (2, 1)))
+        return b.apply("arith.addf", total, b.apply("arith.mulf", if_live(number, x), factor))
+
+    def finish(total: Scalar, number: Scalar) -> Scalar:
+        if bias:
+            total = b.apply("arith.addf", total, look_up(bias, number, 1))
+        return if_live(number, total)
+
+    zeros = b.full((rows.shape[0], width), 0, torch.float64)
+    sums = b.generic([(rows, (0, 2)), (numbers, (0,))], zeros, (0, 1), add_product)
+    return b.generic([(sums, (0, 1)), (numbers, (0,))], zeros, (0, 1), finish)
+
+
+def _multiply(
+    b: Builder, rows: Value, weight: Value, counts: Value, bias: Value | None, layout: str
+) -> Value:
+    counts = _to_int32(b, counts)
+    shape = (rows.shape[0], weight.shape[1 if layout == "out_in" else 2])
+    words = _format_options({"groups": counts.name, "bias": bias and bias.name, "layout": layout})
+    types = join_types(_present(rows, weight, bias))
+    text = f"moe.expert_matmul {rows}, {weight} {words} : {types}"
+    return b.emit(text, [rows], (shape, rows.dtype))[0]
+
+
 def expert_matmul(
     b: Builder, rows: Value, weight: Value, counts: Value, bias: Value | None, layout: str
 ) -> list[Value]:
     _expect_rank(2, rows=rows)
     _expect_rank(3, weight=weight)
     _expect_rank(1, counts=counts)
+    if counts.dtype not in (torch.int32, torch.int64):
+        raise ValueError(f"'counts' must be int32 or int64, but they are {counts.dtype}")
     if layout not in ("out_in", "in_out"):
         raise ValueError(f"'layout' must be 'out_in' or 'in_out', but it is {layout!r}")
     for value in _present(weight, bias):
@@ -118,13 +187,8 @@ def expert_matmul(
         rows, weight = (b.cast(v, torch.get_autocast_dtype("cpu")) for v in (rows, weight))
     if weight.transposed:
         weight, layout = weight.transposed, "in_out" if layout == "out_in" else "out_in"
-    counts = _to_int32(b, counts)
-    shape = (rows.shape[0], weight.shape[1 if layout == "out_in" else 2])
-    words = _format_options({"groups": counts.name, "bias": bias and bias.name, "layout": layout})
-    types = join_types(_present(rows, weight, bias))
-    (result,) = b.emit(
-        f"moe.expert_matmul {rows}, {weight} {words} : {types}", [rows], (shape, rows.dtype)
-    )
+    multiply = _multiply_in_f64 if rows.dtype == torch.float64 else _multiply
+    result = multiply(b, rows, weight, counts, bias, layout)
     b.tie(rows, result)
     return [result]
 

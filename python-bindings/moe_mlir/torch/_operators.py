@@ -11,9 +11,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from .. import Function, TensorInfo
-from ._ir import DTYPES, Size, estimate
-from ._program import GRADIENT, Program, count_own_results, name_gradients, name_tensors
+from .. import ArgumentError, Function, TensorInfo
+from ._ir import DTYPES, Shape, Size, estimate, is_dynamic
+from ._program import GRADIENT, Program, count_own_results, get_device, name_gradients, name_tensors
 
 _library = torch.library.Library("moe_mlir", "DEF")
 _library.define("call(str program, Tensor[] arguments) -> Tensor[]")
@@ -27,10 +27,7 @@ ops = torch.ops.moe_mlir
 
 
 def _get_functions(program: str, wrt: Sequence[int], tensors: Sequence[Tensor]) -> list[Function]:
-    devices = {tensor.device for tensor in tensors}
-    if len(devices) > 1:
-        raise ValueError(f"tensors must be on one device, but got {sorted(map(str, devices))}")
-    (device,) = devices
+    device = get_device(tensors)
     # Every target gives the same shapes, so fake tensors can do without theirs.
     if device.type == "meta" or device.type == "cuda" and not torch.cuda.is_available():
         device = torch.device("cpu")
@@ -38,8 +35,12 @@ def _get_functions(program: str, wrt: Sequence[int], tensors: Sequence[Tensor]) 
 
 
 def _call(program: str, arguments: Sequence[Tensor]) -> Sequence[Tensor]:
-    wrt = [i for i, t in enumerate(arguments) if t.requires_grad] if torch.is_grad_enabled() else []
+    is_differentiable = torch.is_grad_enabled() and Program.load(program).gives_floats
+    wrt = [i for i, tensor in enumerate(arguments) if is_differentiable and tensor.requires_grad]
     results: Sequence[Tensor] = ops.forward.default(program, wrt, arguments)
+    if wrt and is_dynamic(bound := results[-1].shape[0]):
+        # Tracers expect to find each new size in a result, but this one may stay with autograd.
+        bound.node.shape_env.ignorable_fresh_unbacked_symbols.append(bound.node.expr)
     return results[: count_own_results(_get_functions(program, wrt, arguments)[0])]
 
 
@@ -58,8 +59,8 @@ def _backward(
     return Program.load(program).run(function, arguments, bound.shape[0])
 
 
-def _is_dynamic(info: TensorInfo) -> bool:
-    return info.shape[:1] == (None,)
+def _list_dynamic(infos: Sequence[TensorInfo]) -> list[int]:
+    return [i for i, info in enumerate(infos) if None in info.shape]
 
 
 def _make_fake(info: TensorInfo, rows: Size, like: Tensor) -> Tensor:
@@ -67,43 +68,50 @@ def _make_fake(info: TensorInfo, rows: Size, like: Tensor) -> Tensor:
     return like.new_empty(shape, dtype=DTYPES[info.dtype])
 
 
+def _ask_shapes(function: Function, shapes: Sequence[Shape], bound: int) -> list[Shape] | None:
+    try:
+        return function.result_shapes(*shapes, receive_rows=bound)
+    except ArgumentError:
+        return None
+
+
+def _find_bound(function: Function, arguments: Sequence[Tensor], is_saved: bool) -> Size:
+    """The bound on received rows: an argument's rows if they go back, or else a new size."""
+    shapes = [tuple(map(estimate, argument.shape)) for argument in arguments]
+    if without := _ask_shapes(function, shapes, 0):
+        shows = is_saved or without != _ask_shapes(function, shapes, 1)
+        return torch.library.get_ctx().new_dynamic_size() if shows else 0
+    rows = (argument.shape[0] for argument in arguments if argument.dim())
+    return next((size for size in rows if _ask_shapes(function, shapes, estimate(size))), 0)
+
+
 def _find_rows(function: Function, arguments: Sequence[Tensor], bound: Size) -> dict[int, Size]:
     """Each dynamic result has a multiple of some argument's rows, or of `bound`.
 
-    The module gives only numbers. So ask it with ever more arguments that are not empty.
+    The module gives only numbers. So ask it with ever more of those sizes not set to 0.
     """
     shapes = [tuple(map(estimate, argument.shape)) for argument in arguments]
-    function.result_shapes(*shapes)  # Reports the arguments that do not fit.
-    dynamic = [i for i, info in enumerate(function.arguments) if _is_dynamic(info)]
-    results = [i for i, info in enumerate(function.results) if _is_dynamic(info)]
-
-    def ask(kept: Sequence[int], receive_rows: int = 0) -> dict[int, int]:
-        emptied = set(dynamic) - set(kept)
-        probe = [(0, *shape[1:]) if i in emptied else shape for i, shape in enumerate(shapes)]
-        try:
-            answer = function.result_shapes(*probe, receive_rows=receive_rows)
-        except ValueError:  # Some of the others must have as many rows.
-            return {}
-        return {i: answer[i][0] for i in results if answer[i][0]}
-
-    rows = {i: bound * factor for i, factor in ask([], 1).items()}
-    for count in range(1, len(dynamic) + 1):
-        for kept in combinations(dynamic, count):
+    function.result_shapes(*shapes, receive_rows=estimate(bound))  # Reports what does not fit.
+    sizes = {i: arguments[i].shape[0] for i in _list_dynamic(function.arguments)} | {-1: bound}
+    numbers = {i: estimate(size) for i, size in sizes.items() if estimate(size)}
+    results, rows = _list_dynamic(function.results), dict[int, Size]()
+    for count in range(len(numbers)):
+        for kept in combinations(numbers, count + 1):
+            emptied = sizes.keys() - kept
+            probe = [(0, *shape[1:]) if i in emptied else shape for i, shape in enumerate(shapes)]
+            answer = _ask_shapes(function, probe, numbers[-1] if -1 in kept else 0)
+            for result in results:
+                if answer and (number := answer[result][0]):
+                    source = next(i for i in kept if number % numbers[i] == 0)
+                    rows.setdefault(result, sizes[source] * (number // numbers[source]))
             if len(rows) == len(results):
                 return rows
-            for result, size in ask(kept).items():
-                source = next(i for i in kept if shapes[i][0] and size % shapes[i][0] == 0)
-                rows.setdefault(result, arguments[source].shape[0] * (size // shapes[source][0]))
     return rows
 
 
 def _fake_forward(program: str, wrt: Sequence[int], arguments: Sequence[Tensor]) -> list[Tensor]:
     function, like = _get_functions(program, wrt, arguments)[0], arguments[0]
-    bound: Size = 0
-    if Program.load(program).options.group:
-        empty = [tuple(size or 0 for size in info.shape) for info in function.arguments]
-        if wrt or function.result_shapes(*empty, receive_rows=1) != function.result_shapes(*empty):
-            bound = torch.library.get_ctx().new_dynamic_size()
+    bound = _find_bound(function, arguments, bool(wrt)) if Program.load(program).is_ragged else 0
     rows = _find_rows(function, arguments, bound)
     results = [_make_fake(info, rows.get(i, 0), like) for i, info in enumerate(function.results)]
     return [*results, like.new_empty((bound, 0))] if wrt else results

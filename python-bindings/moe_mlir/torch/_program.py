@@ -1,6 +1,7 @@
 """Compiles IR for a device and a set of gradients, and runs it on PyTorch's tensors."""
 
 import json
+import re
 from collections.abc import Sequence
 from functools import lru_cache
 from typing import Any, NamedTuple
@@ -9,6 +10,7 @@ import torch
 from torch import Tensor
 
 from .. import CompiledModule, Function, compile
+from ._ir import DTYPES
 from ._ranks import get_communicator
 
 SAVED, GRADIENT = "saved.", "grad."
@@ -28,12 +30,19 @@ def _compile(ir: str, passes: str, device: torch.device) -> CompiledModule:
 
 def check_faults(device: torch.device | int | str | None = None) -> None:
     """Waits for a GPU, and raises if a kernel there has met an id, slot or count out of range."""
-    device = torch.empty(0, device="cuda" if device is None else device).device
-    if device.type == "cuda":
-        torch.cuda.synchronize(device)
+    gpu = torch.empty(0, device="cuda" if device is None else device).device
+    if gpu.type == "cuda":
+        torch.cuda.synchronize(gpu)
     for (_, _, place), module in list(_cuda_modules.items()):
-        if place == device:
-            module.check_faults(gpu=device.index)
+        if place == gpu:
+            module.check_faults(gpu=gpu.index)
+
+
+def get_device(tensors: Sequence[Tensor]) -> torch.device:
+    devices = {tensor.device for tensor in tensors}
+    if len(devices) > 1:
+        raise ValueError(f"tensors must be on one device, but got {sorted(map(str, devices))}")
+    return devices.pop()
 
 
 def make_readable(tensor: Tensor) -> Tensor:
@@ -61,7 +70,15 @@ class Program:
     def __init__(self, text: str) -> None:
         self.text = text
         self.options = Program.Options(**json.loads(text))
+        #: Whether it has an exchange with counts, which needs a bound on the rows received.
+        self.is_ragged = bool(re.search(r"moe\.all_to_all (back )?%\S+, %", self.options.ir))
+        self.gives_floats = bool(
+            re.search(r"^ *(func\.)?return .*[<x]b?f\d+>", self.options.ir, re.M)
+        )
         self._functions: dict[Any, list[Function]] = {}
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return Program.load, (self.text,)
 
     @staticmethod
     @lru_cache(maxsize=256)
@@ -91,12 +108,12 @@ class Program:
 
     def count_receive_rows(self, function: Function, tensors: Sequence[Tensor]) -> int:
         """Collective. Room for all that exchanges could bring to this rank."""
-        if not self.options.group:
+        if not (self.is_ragged and self.options.group):
             return 0
         communicator = get_communicator(self.options.group, tensors[0].device)
         if communicator is None:
             return 0
-        return function.receive_rows(*(tuple(t.shape) for t in tensors), communicator=communicator)
+        return function.receive_rows(*tensors, communicator=communicator)
 
     def run(
         self,
@@ -105,11 +122,20 @@ class Program:
         receive_rows: int | None = None,
         out: Sequence[Tensor | None] | None = None,
     ) -> list[Tensor]:
-        group = self.options.group
+        first, group = tensors[0], self.options.group
+        if receive_rows is None:
+            receive_rows = self.count_receive_rows(function, tensors)
+        if first.is_cuda and out is None:
+            # CUDA graphs and record_stream know only the tensors that PyTorch made itself.
+            shapes = function.result_shapes(*tensors, receive_rows=receive_rows)
+            out = [
+                first.new_empty(shape, dtype=DTYPES[info.dtype])
+                for shape, info in zip(shapes, function.results, strict=True)
+            ]
         return function.run(
             [make_readable(tensor) for tensor in tensors],
             out=out,
-            communicator=get_communicator(group, tensors[0].device) if group else None,
+            communicator=get_communicator(group, first.device) if group else None,
             receive_rows=receive_rows,
         )
 
@@ -153,7 +179,7 @@ class Step:
         transposed: Sequence[int],
     ) -> None:
         self._program, self._transposed = program, transposed
-        self._forward, *self._later = program.get_functions(tensors[0].device, wrt, True)
+        self._forward, *self._later = program.get_functions(get_device(tensors), wrt, True)
         self._receive_rows = program.count_receive_rows(self._forward, tensors)
         results = program.run(self._forward, tensors, self._receive_rows)
         self._tensors = name_tensors(self._forward, tensors, results)
@@ -167,7 +193,8 @@ class Step:
         if len(gradients) != len(self.results):
             raise TypeError(f"expected {len(self.results)} gradients, but got {len(gradients)}")
         like = [(result.shape, result.dtype, result.device) for result in self.results]
-        self._tensors |= name_gradients(self._forward, gradients, like)
+        detached = [None if gradient is None else gradient.detach() for gradient in gradients]
+        self._tensors |= name_gradients(self._forward, detached, like)
         self._has_run_backward = True
         return self._run_next()
 
@@ -177,7 +204,6 @@ class Step:
             raise RuntimeError("the weights' gradients come after backward()")
         return self._run_next() if self._later else {}
 
-    @torch.no_grad()
     def _run_next(self) -> dict[int, Tensor]:
         function = self._later.pop(0)
         operands = [self._tensors[info.name] for info in function.arguments]

@@ -45,6 +45,7 @@ class _Current(threading.local):
 
 
 current = _Current()
+_one_at_a_time = threading.Lock()  # Entering a mode also sets some global flags.
 
 
 def _look_up(table: dict[Any, Any], op: Any) -> Any:
@@ -52,11 +53,12 @@ def _look_up(table: dict[Any, Any], op: Any) -> Any:
 
 
 class Tracer(TorchDispatchMode):
-    def __init__(self, shapes: ShapeEnv) -> None:
+    def __init__(self, faking: FakeTensorMode) -> None:
         super().__init__()
+        self._faking = faking
 
         def new_size() -> Any:
-            size = shapes.create_unbacked_symint()
+            size = faking.shape_env.create_unbacked_symint()
             torch._check(size >= 0)
             return size
 
@@ -85,6 +87,8 @@ class Tracer(TorchDispatchMode):
 
     def get_value(self, tensor: Tensor) -> Value:
         if id(tensor) not in self._values:
+            if getattr(tensor, "fake_mode", None) is self._faking:
+                raise UnsupportedError("the indices of a maximum or a minimum are not supported")
             raise UnsupportedError(
                 f"the function closes over a tensor of shape {list(tensor.shape)}; "
                 "pass it as an argument"
@@ -135,7 +139,8 @@ class Tracer(TorchDispatchMode):
             out = op(*args, **kwargs)
             values = lowering(self.builder, out, *operands, **options)
             for tensor, value in zip(tree_leaves(out), tree_leaves(values), strict=True):
-                self._bind(tensor, self._follow_grad_mode(value))
+                if value:
+                    self._bind(tensor, self._follow_grad_mode(value))
             return out
         with self:
             out = (_look_up(DECOMPOSITIONS, op) or op.decompose)(*args, **kwargs)
@@ -162,17 +167,27 @@ class Tracer(TorchDispatchMode):
             raise UnsupportedError(f"cannot compile {op}: {error}") from None
 
 
+def _forget_sizes() -> None:
+    """ShapeEnv's methods remember their calls without limit, and so every trace."""
+    for method in vars(ShapeEnv).values():
+        if hasattr(method, "cache_clear"):
+            method.cache_clear()
+
+
 def _trace(
     function: Callable[..., Any], arguments: Sequence[Argument], autocast: torch.dtype | None
 ) -> Trace:
-    shapes = ShapeEnv()
-    current.tracer = tracer = Tracer(shapes)
     casting = torch.autocast("cpu", autocast, enabled=autocast is not None, cache_enabled=False)
+    faking = FakeTensorMode(shape_env=ShapeEnv())
+    faking.cache_enabled = False  # Its cache is global, and would keep every trace's sizes.
+    current.tracer = tracer = Tracer(faking)
     try:
-        with FakeTensorMode(shape_env=shapes), tracer, casting:
+        with faking, tracer, casting:
             returned = function(*map(tracer.add_argument, arguments))
     except GuardOnDataDependentSymNode as error:
         raise UnsupportedError("the function branches on the number of tokens") from error
+    finally:
+        _forget_sizes()
     gives_tuple = isinstance(returned, tuple | list)
     results = returned if gives_tuple else [returned]
     if not results or not all(isinstance(r, Tensor) and r.dtype != torch.bool for r in results):
@@ -190,7 +205,9 @@ def _trace(
 def trace(
     function: Callable[..., Any], arguments: Sequence[Argument], autocast: torch.dtype | None = None
 ) -> Trace:
+    if current.tracer:
+        raise UnsupportedError("a function that is being traced cannot start another trace")
     # PyTorch keeps its modes for each thread. A new one has none of the caller's, who may be in
     # inference mode, in a checkpoint or in a trace of PyTorch's own.
-    with ThreadPoolExecutor(1) as thread:
+    with _one_at_a_time, ThreadPoolExecutor(1) as thread:
         return thread.submit(_trace, function, arguments, autocast).result()

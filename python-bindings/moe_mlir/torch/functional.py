@@ -5,7 +5,7 @@ module of its own. docs/dialect.md defines every option.
 """
 
 from collections.abc import Sequence
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
@@ -149,7 +149,7 @@ def random(
 ) -> Tensor:
     """Gives float32 noise with the shape of `like`, which depends only on `seed` and the place."""
     return apply_op(
-        "random", seed=seed, like=like, gumbel=gumbel, low=from_, high=to, stream=stream
+        "random", seed=seed, like=like.detach(), gumbel=gumbel, low=from_, high=to, stream=stream
     )[0]
 
 
@@ -169,7 +169,7 @@ def all_to_all(
     """
     if back != (size is not None):
         raise ValueError("all_to_all takes 'size', the number of rows that went out, with 'back'")
-    like: Any = None if size is None else torch.zeros((), device=rows.device).expand(size, 1)
+    like = None if size is None else torch.zeros((), device=rows.device).expand(size, 1)
     rows, counts = apply_op(
         "all_to_all", rows=rows, counts=counts, like=like, group=get_group_name(group)
     )
