@@ -135,9 +135,9 @@ torch.save([y, *torch.autograd.grad((y + 1).square().sum(), x)], sys.argv[2])
 
 
 def test_exported_program_runs_in_another_process(tmp_path):
-    layer, sizes = Layer(), {"x": {0: torch.export.Dim("tokens", min=0)}}
+    layer, sizes = Layer(compile(swiglu)), {"x": {0: torch.export.Dim("tokens", min=0)}}
     example = (make_layer(5, grad=False)[0],)
-    for strict in (True, False):
+    for strict in (False, True):
         program = torch.export.export(layer, example, dynamic_shapes=sizes, strict=strict)
         for x in (make_layer(tokens)[0] for tokens in (0, 1, 13)):
             assert_same_bits(run_step(program.module(), [x]), run_step(layer, [x]))
@@ -191,6 +191,7 @@ def shift(tensor, offset):
     [
         spread,
         lambda t: F.pad(t.detach(), (0, 3))[..., :-3],
+        lambda t: torch._neg_view(-t.detach()),
         partial(shift, offset=4),
         partial(shift, offset=1),
     ],
@@ -259,6 +260,7 @@ def test_packed_weights_are_snapshots():
         assert frozen.pack(4, weights[-1], out=packed[-1]).data_ptr() == address
         frozen(x, *packed, out=(out := torch.empty_like(x)))
         assert_close(out, 2 * expected)
+    assert out._version == 1
     graph = torch.compile(frozen, fullgraph=True, backend="aot_eager")
     assert_same_bits(graph(x, *packed), out)
 
@@ -289,7 +291,9 @@ def test_threads_share_a_function():
     assert_same_bits(results, [run_step(fused, tensors) for tensors in steps])
 
 
-def test_steps_and_functions_leave_nothing_behind():
+def test_steps_and_functions_leave_nothing_behind(caplog):
+    caplog.set_level("ERROR", "torch.__trace")  # pytest would keep its records.
+
     def with_loss(x, router):
         gate = moe.gate(F.linear(x, router), 2, returns=["z_loss"])
         return gate.weights, gate.z_loss

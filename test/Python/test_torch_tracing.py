@@ -191,7 +191,9 @@ OUTSIDE = torch.ones(6)
     [
         (lambda x: x.cumsum(1), "aten.cumsum"),
         (lambda x: x.sort().values, "aten.sort"),
-        (lambda x: F.dropout(x), "aten.(bernoulli|empty_like)"),
+        (lambda x: F.dropout(x), "dropout"),
+        (lambda x: x * (x.shape[0] - 1), "no arithmetic"),
+        (lambda x: torch.no_grad()((x * 2).mul_)(3), "under torch.no_grad"),
         (lambda x: x * OUTSIDE, r"closes over a tensor of shape \[6\]"),
         (lambda x: x.max(1).indices, "indices of a maximum"),
         (lambda x: x[:2], "must take all the tokens"),

@@ -220,6 +220,11 @@ def _overwrite(b: Builder, out: Tensor, _: Value, x: Value, *__: Any) -> Value:
     return b.cast(x, out.dtype) if str(x.shape) == str(tuple(out.shape)) else _expand(b, out, x)
 
 
+@_lowers(aten.empty_like, aten.rand_like, aten.randn_like, aten.native_dropout)
+def _refuse_noise(*_: Any, **__: Any) -> Value:
+    raise UnsupportedError("dropout and other noise must come from functional.random")
+
+
 @_lowers(aten.detach)
 def _detach(b: Builder, out: Tensor, x: Value) -> Value:
     return b.detach(x)

@@ -10,6 +10,7 @@ from typing import Any, overload
 import torch
 from torch import Tensor
 from torch.autograd import forward_ad
+from torch.autograd.graph import increment_version
 
 from .. import CompileError, Function, parse
 from ._ir import estimate
@@ -322,6 +323,7 @@ class Frozen:
         function = self._variant.program.get_functions(tensor.device)[0]
         tensor = tensor.detach()
         if function.arguments[position].packed_shape:
+            increment_version([] if out is None else [out])
             return function.pack(position, make_readable(tensor), out=out)
         if out is None:
             return tensor.clone(memory_format=torch.contiguous_format)
@@ -337,6 +339,8 @@ class Frozen:
             return self._variant.wrap(results)
         program = self._variant.program
         function = program.get_functions(get_device(tensors))[0]
+        if outs:
+            increment_version(outs)
         return self._variant.wrap(program.run(function, tensors, out=outs))
 
 

@@ -26,6 +26,7 @@ ELEMENTS = {
     torch.int64: "i64",
 }
 DTYPES = {element: dtype for dtype, element in ELEMENTS.items()}
+_NO_ARITHMETIC = "a number of tokens can be used only as it is, with no arithmetic"
 
 
 class UnsupportedError(CompileError):
@@ -177,7 +178,7 @@ class Builder:
             if value.shape[0].node.expr == size.node.expr:
                 zero = self.define("arith.constant 0 : index")
                 return self.define(f"tensor.dim {value}, {zero} : {value.type}")
-        raise UnsupportedError("a size that depends on the tokens must be some tensor's first")
+        raise UnsupportedError(_NO_ARITHMETIC)
 
     def scalar(self, text: str, dtype: torch.dtype) -> Scalar:
         return Scalar(self.define(text), dtype)
@@ -190,7 +191,7 @@ class Builder:
             count = f"arith.index_cast {self.size(number)} : index to i64"
             return self.convert(self.scalar(count, torch.int64), dtype)
         if not isinstance(number, int | float):
-            raise UnsupportedError(f"the number {number} is neither a constant nor a size")
+            raise UnsupportedError(_NO_ARITHMETIC)
         if get_wide(dtype) != dtype:
             return self.convert(self.constant(number, torch.float32), dtype)
         if dtype.is_floating_point:

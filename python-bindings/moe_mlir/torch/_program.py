@@ -50,7 +50,7 @@ def make_readable(tensor: Tensor) -> Tensor:
     if tensor.dtype is torch.bool:
         tensor = tensor.view(torch.int8)
     alignment = 16 if tensor.is_cuda else tensor.element_size()
-    if tensor.is_contiguous() and not tensor.data_ptr() % alignment:
+    if tensor.is_contiguous() and not tensor.data_ptr() % alignment and not tensor.is_neg():
         return tensor
     return tensor.clone(memory_format=torch.contiguous_format)
 

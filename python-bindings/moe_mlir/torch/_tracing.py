@@ -13,7 +13,7 @@ from torch import Tensor
 from torch._decomp import decomposition_table
 from torch._subclasses.fake_tensor import FakeTensor, FakeTensorMode
 from torch.fx.experimental.symbolic_shapes import GuardOnDataDependentSymNode, ShapeEnv
-from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_modes
 from torch.utils._pytree import tree_leaves, tree_map_only
 
 from ._aten import DECOMPOSITIONS, LOWERINGS
@@ -122,6 +122,8 @@ class Tracer(TorchDispatchMode):
         packet = getattr(torch.ops.aten, op.overloadpacket.__name__.removesuffix("_"), None)
         if packet in (None, op.overloadpacket) or torch.Tag.inplace_view in op.tags:
             raise UnsupportedError("it writes to a tensor")
+        if not torch.is_grad_enabled():
+            raise UnsupportedError("it writes to a tensor under torch.no_grad()")
         value = self.get_value(target)
         if self._aliases[target.untyped_storage()._cdata] > 1:
             raise UnsupportedError("it writes to an argument, or to a tensor that has views")
@@ -154,7 +156,7 @@ class Tracer(TorchDispatchMode):
         """What `torch.tensor(2.0)` makes."""
         if literal.numel() != 1:
             raise UnsupportedError("a constant of several numbers must be passed as an argument")
-        with torch.utils._python_dispatch._disable_current_modes():
+        with _disable_current_modes():
             number = literal.item()
         return self._make(self.builder.full(tuple(literal.shape), number, literal.dtype))
 
@@ -208,6 +210,6 @@ def trace(
     if current.tracer:
         raise UnsupportedError("a function that is being traced cannot start another trace")
     # PyTorch keeps its modes for each thread. A new one has none of the caller's, who may be in
-    # inference mode, in a checkpoint or in a trace of PyTorch's own.
-    with _one_at_a_time, ThreadPoolExecutor(1) as thread:
+    # inference mode, in a checkpoint or in a trace of PyTorch's own. But export's modes are global.
+    with _one_at_a_time, _disable_current_modes(), ThreadPoolExecutor(1) as thread:
         return thread.submit(_trace, function, arguments, autocast).result()
