@@ -137,7 +137,7 @@ class Memo:
 
     def make_key(self, root: nn.Module) -> tuple[Hashable, ...]:
         """What changes back and forth: the mode, which comes first, and the kinds of tensors."""
-        key: list[Hashable] = [False]
+        key: list[Any] = [False]
         for module in (root, *self._modules):
             if module.training:
                 key[0] = True

@@ -5,6 +5,7 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch.utils._python_dispatch import _disable_current_modes
 from transformers.integrations.moe import ALL_EXPERTS_FUNCTIONS
 
 import moe_mlir.torch
@@ -81,10 +82,13 @@ def _trace(
     x = (tokens, up.shape[1 if experts.is_transposed else 2]), dtype
     routes = ((tokens, top_k), torch.int64), ((tokens, top_k), weights_dtype)
     types = [x, *routes, *((tensor.shape, tensor.dtype) for tensor in tensors)]
-    examples = [torch.empty(shape, dtype=element, device="meta") for shape, element in types]
     fused = moe_mlir.torch.compile(lambda *args: _compute(experts, *args), dynamic=(0, 1, 2))
     try:
-        with torch.autocast("cpu", enabled=False):
+        # The plan must not depend on the caller's autocast, nor appear in the caller's own trace.
+        with torch.autocast("cpu", enabled=False), _disable_current_modes():
+            examples = [
+                torch.empty(shape, dtype=element, device="meta") for shape, element in types
+            ]
             return Plan(fused.ir(*examples))
     except Exception as error:  # Code that needs real tensors can fail in any way.
         raise Refusal(str(error)) from error

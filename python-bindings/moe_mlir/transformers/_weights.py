@@ -66,7 +66,7 @@ class _ViewAsStack(torch.autograd.Function):
     @staticmethod
     def backward(context: Any, gradient: Tensor) -> tuple[Tensor, ...]:
         _ = context.saved_tensors  # Raises if one was changed after the forward pass.
-        return gradient.unbind()
+        return tuple(gradient.unbind())
 
 
 def stack(pieces: Sequence[Tensor]) -> Tensor:
