@@ -68,7 +68,11 @@ def tiny_fields(config_class, overrides):
     fields |= overrides
     for name, nested_class in config_class.sub_configs.items():
         if nested_class is transformers.AutoConfig:
-            nested_class = type(getattr(config_class(), name))
+            given = overrides.get(name, {}).get("model_type")
+            default = (
+                transformers.AutoConfig.for_model(given) if given else getattr(config_class(), name)
+            )
+            nested_class = type(default)
         nested = {"model_type": nested_class.model_type} | overrides.get(name, {})
         fields[name] = tiny_fields(nested_class, nested)
     return fields
