@@ -64,7 +64,7 @@ format: venv
 bench: venv configure
 	@cmake/setup.sh bench >/dev/null
 	$(INSTALL) tools/bench/requirements.txt
-	$(BUILD) --target moe-import moe-compile moe-run moe-ceilings
+	$(BUILD) --target moe-import moe-compile moe-run moe-ceilings moe-python
 	PYTHONPATH=tools $(PYTHON) -m bench $(ARGS)
 
 wheel: empty-venv configure

@@ -9,6 +9,7 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from bench.cases import Case, Layer, Timing
+from bench.in_transformers.measure import measure_transformers
 from bench.options import parse_options
 from bench.ours import Measurement, Tools
 from bench.peers import Settings, run_peer
@@ -94,6 +95,10 @@ def main() -> str | None:
         if options.ranks:
             ranks = measure_ranks(options)
             write_report(options.output, "ranks", ranks.markdown(), ranks.json())
+            return None
+        if options.transformers:
+            blocks = measure_transformers(options)
+            write_report(options.output, "transformers", blocks.markdown(), blocks.json())
             return None
         report = measure(options)
         if not report.results:

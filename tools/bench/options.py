@@ -48,6 +48,11 @@ def parse_options(arguments: Sequence[str] | None = None) -> argparse.Namespace:
     add(
         "--ranks", action="store_true", help="measure two ranks of qwen3, by default at 2048 tokens"
     )
+    add(
+        "--transformers",
+        action="store_true",
+        help="time blocks and a whole model in transformers; by default, granite and qwen3 in bf16",
+    )
     add("--dtypes", nargs="+", choices=list(ELEMENT_BYTES), help="default: both")
     add("--tokens", nargs="+", type=positive, metavar="N", help=f"default: {TOKEN_COUNTS}")
     add("--peers", nargs="*", choices=PEERS, help="default: all; with no name, none")
@@ -72,6 +77,12 @@ def parse_options(arguments: Sequence[str] | None = None) -> argparse.Namespace:
         options.peers = QUICK_PEERS if options.quick else PEERS
     if options.quick:
         options.dtypes = options.dtypes or ["bf16"]
+    if options.transformers:
+        if options.ranks or options.training:
+            parser.error("--transformers goes with neither --ranks nor --training")
+        models, dtypes = options.models or ["granite", "qwen3"], options.dtypes or ["bf16"]
+        options.cases = _select_cases(models, dtypes, options.tokens or TOKEN_COUNTS, False)
+        return options
     if options.ranks:
         if options.models or options.training:
             parser.error("--ranks goes with neither --models nor --training")

@@ -1,0 +1,1 @@
+"""`make bench ARGS=--transformers`: blocks and a whole model, as transformers runs them."""
