@@ -389,9 +389,27 @@ def test_foreign_weights_are_left_alone():
     with pytest.warns(NotCompiledWarning, match="left alone.*quantised or sharded"):
         accelerate(block)
     assert block.experts.config._experts_implementation == "eager"
-    block.experts.config._experts_implementation = "moe_mlir"
-    with pytest.raises(TypeError, match="'down_proj' is a Wrapped"):
-        block(tokens())
+
+
+@torch.no_grad()
+def test_weights_that_become_unreadable_run_eagerly(way):
+    block, ours = (find_block(model).double() for model in pair(way=way))
+    x = tokens(dtype=torch.float64)
+    with pytest.warns(NotCompiledWarning, match="is torch.float64"):
+        assert torch.equal(ours(x), block(x))
+
+
+@torch.no_grad()
+def test_global_hooks_still_run(way):
+    block, ours = map(find_block, pair(way=way))
+    before = ours(tokens())
+    with (
+        nn.modules.module.register_module_forward_hook(
+            lambda module, args, y: 2 * y if type(module) is type(block.experts.act_fn) else y
+        ),
+        pytest.warns(NotCompiledWarning, match="hooks"),
+    ):
+        assert_close(ours(tokens()), 2 * before)
 
 
 def test_a_third_partys_experts_are_left_alone(monkeypatch):
@@ -431,7 +449,7 @@ def test_an_activation_that_cannot_be_traced_still_runs(activation):
     model, ours = pair(way="hook")
     for each in (model, ours):
         find_block(each).experts.act_fn = copy.deepcopy(activation)
-    with pytest.warns(NotCompiledWarning, match="runs its activation in PyTorch"):
+    with pytest.warns(NotCompiledWarning, match="MixtralExperts is not compiled whole"):
         assert largest_error(run_step(ours), run_step(model)) < TOLERANCE
 
 

@@ -139,7 +139,7 @@ def find_plan(block: Any) -> Plan:
     implementation = (
         None if config is None else vars(config).get("_experts_implementation_internal")
     )
-    return recall(block, _plan_installed, "is not compiled whole", implementation)
+    return recall(block, _plan_installed, implementation)
 
 
 def _stack_experts(block: Any, *_: Any) -> None:

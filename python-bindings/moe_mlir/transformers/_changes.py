@@ -75,6 +75,11 @@ def list_methods(cls: type) -> list[tuple[type, str, Any]]:
     ]
 
 
+def has_global_hooks() -> bool:
+    """Whether there are hooks that every module is to run."""
+    return bool(nn.modules.module._has_any_global_hook())
+
+
 def own_children(module: nn.Module) -> dict[str, Any]:
     """Leaves out parametrizations, which only supply weights, and which adapters renew often."""
     return {name: child for name, child in module._modules.items() if name != "parametrizations"}
@@ -136,8 +141,8 @@ class Memo:
         return root._modules == self._children or own_children(root) == self._children
 
     def make_key(self, root: nn.Module) -> tuple[Hashable, ...]:
-        """What changes back and forth: the mode, which comes first, and the kinds of tensors."""
-        key: list[Any] = [False]
+        """What changes back and forth: the mode, which comes first, hooks and kinds of tensors."""
+        key: list[Any] = [False, has_global_hooks()]
         for module in (root, *self._modules):
             if module.training:
                 key[0] = True
@@ -148,7 +153,7 @@ class Memo:
         return tuple(key)
 
 
-def recall(module: nn.Module, make: Callable[..., Plan], fallback: str, *options: Hashable) -> Plan:
+def recall(module: nn.Module, make: Callable[..., Plan], *options: Hashable) -> Plan:
     """Gives `make(module, training, *options)`, which is called again only after a change."""
     memo: Memo | None = vars(module).get(MEMO)
     if memo is None or not memo.describes(module):
@@ -160,7 +165,7 @@ def recall(module: nn.Module, make: Callable[..., Plan], fallback: str, *options
             plan = make(module, key[0], *options)
         except Refusal as refusal:
             plan = Plan()
-            message = f"{type(module).__name__} {fallback}: {refusal}"
+            message = f"{type(module).__name__} is not compiled whole: {refusal}"
             warnings.warn(message, NotCompiledWarning, stacklevel=1)
         plan = memo.plans[key] = plan._replace(settings=list_settings(module))
     return plan

@@ -8,7 +8,7 @@ import torch
 import transformers
 from torch import nn
 
-from moe_mlir.transformers._changes import HOOKS, Refusal, list_methods
+from moe_mlir.transformers._changes import HOOKS, Refusal, has_global_hooks, list_methods
 from moe_mlir.transformers._hook import has_foreign_implementation, has_hook
 
 # The release whose blocks the importer's table describes.
@@ -65,6 +65,8 @@ def _check_attributes(prefix: str, module: nn.Module, expected: nn.Module) -> No
 
 def check_is_alike(block: nn.Module, cls: type, reference: nn.Module) -> None:
     """Refuses a block, of the class `cls`, that could compute anything else than `reference`."""
+    if has_global_hooks():
+        raise Refusal("there are global module hooks")
     actual = dict(block.named_modules(remove_duplicate=False))
     for path, expected in reference.named_modules(remove_duplicate=False):
         if path not in actual:

@@ -10,7 +10,14 @@ from transformers.integrations.moe import ALL_EXPERTS_FUNCTIONS
 
 import moe_mlir.torch
 from moe_mlir.torch import functional
-from moe_mlir.transformers._changes import HOOKS, Plan, Refusal, guard_settings, recall
+from moe_mlir.transformers._changes import (
+    HOOKS,
+    Plan,
+    Refusal,
+    guard_settings,
+    has_global_hooks,
+    recall,
+)
 from moe_mlir.transformers._weights import cast, find_fault
 
 NAME = "moe_mlir"
@@ -62,7 +69,7 @@ def _check_activation_is_pure(experts: nn.Module) -> None:
     for path, part in experts.named_modules():
         if path.startswith("parametrizations"):
             continue
-        if path and any(getattr(part, hooks) for hooks in HOOKS):
+        if path and (has_global_hooks() or any(getattr(part, hooks) for hooks in HOOKS)):
             raise Refusal(f"'{path}' has hooks")
         own = vars(part) | part._parameters | part._buffers
         for name, value in own.items():
@@ -74,7 +81,7 @@ def _trace(
     experts: nn.Module, training: bool, top_k: int, weights_dtype: torch.dtype, dtype: torch.dtype
 ) -> Plan:
     if fault := find_weight_fault(experts):
-        raise TypeError(f'experts_implementation="{NAME}" cannot run these experts: {fault}')
+        raise Refusal(fault)
     _check_activation_is_pure(experts)
     tensors = [getattr(experts, name) for name in name_weights(experts)]
     up = tensors[0]
@@ -98,7 +105,7 @@ def _trace(
 def find_plan(
     experts: nn.Module, top_k: int, weights_dtype: torch.dtype, dtype: torch.dtype
 ) -> Plan:
-    return recall(experts, _trace, "runs its activation in PyTorch", top_k, weights_dtype, dtype)
+    return recall(experts, _trace, top_k, weights_dtype, dtype)
 
 
 def run_experts(
@@ -108,6 +115,9 @@ def run_experts(
     dtype = tensors[0].dtype
     plan = find_plan(experts, operator.index(top_k_index.shape[1]), top_k_weights.dtype, dtype)
     guard_settings(experts, plan)
+    if not plan.ir and find_weight_fault(experts):
+        run_eagerly = type(experts).forward.__wrapped__
+        return run_eagerly(experts, hidden_states, top_k_index, top_k_weights)
     arguments = cast(hidden_states, dtype), cast(top_k_index, torch.int64), top_k_weights, *tensors
     y = moe_mlir.torch.from_ir(plan.ir)(*arguments) if plan.ir else _compute(experts, *arguments)
     return cast(y, hidden_states.dtype)
