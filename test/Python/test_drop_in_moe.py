@@ -119,6 +119,11 @@ class Centred(MLP):
         return super().forward(x - x.mean(0))
 
 
+class Averaged(MLP):
+    def forward(self, x):
+        return super().forward(x) / x.shape[0]
+
+
 class Cumulative(MLP):
     def forward(self, x):
         return super().forward(x).cumsum(1)
@@ -128,6 +133,7 @@ class Cumulative(MLP):
     ("expert", "reason"),
     [
         (Centred(), "reduction"),
+        (Averaged(), "number of its rows"),
         (Cumulative(), "cumsum"),
         (nn.Sequential(MLP(), nn.Softmax(0)), "reduction"),
         (nn.Sequential(MLP(), nn.Dropout(0.5)), "dropout"),
@@ -162,6 +168,18 @@ def test_experts_start_apart_unless_asked(make_expert):
     assert all(torch.equal(weight, given) for weight in get_weights(reset_experts=False))
     expert.requires_grad_(False)
     assert all(torch.equal(weight, given) for weight in get_weights())
+
+
+def test_an_initialiser_reaches_fused_experts():
+    def initialise(module):
+        if isinstance(module, nn.Linear):
+            nn.init.xavier_normal_(module.weight)
+            if module.bias is not None:
+                module.bias.data = torch.rand_like(module.bias)
+
+    fused = make_layer(MLP()).apply(initialise)
+    separate = make_layer(keep_from_fusing(MLP())).apply(initialise)
+    close(fused.state_dict(), separate.state_dict(), rtol=0, atol=0)
 
 
 def test_state_dict_has_mindspeeds_keys_and_takes_deepspeeds():
@@ -321,3 +339,9 @@ def test_bad_calls(x):
         make_layer(nn.Linear(HIDDEN, 3))(x)
     with pytest.raises(ValueError, match="ep_size is 2, but the job"):
         make_layer(ep_size=2)(x)
+    with pytest.raises(TypeError, match="not torch.float64"):
+        make_layer().double()(x.double())
+    layer = make_layer()
+    layer.moe_layer.gate.weight = nn.Linear(HIDDEN, 4)
+    with pytest.raises(TypeError, match="no bias or adapter"):
+        layer(x)

@@ -8,7 +8,7 @@ from types import SimpleNamespace
 import pytest
 import torch
 import torch.nn.functional as F
-from drop_in_cases import CASES, HIDDEN, close, get_gradients, load_case, make_mixtral
+from drop_in_cases import CASES, HIDDEN, INNER, close, get_gradients, load_case, make_mixtral
 from moe_mlir.torch import FMoELinear, MOELinear, functional
 from torch import nn
 
@@ -79,6 +79,15 @@ def test_mixtral_recompute_saves_memory_and_changes_nothing():
     close((recomputed, get_gradients(recomputing)), (results, get_gradients(mlp)), rtol=0, atol=0)
     close(run_mlp(eager, x)[:2], results)
     close([p.grad for p in eager.parameters()], [p.grad for p in mlp.parameters()])
+
+
+@pytest.mark.parametrize(
+    ("name", "part"), [("w2", nn.Linear(INNER, HIDDEN)), ("act_fn", nn.PReLU())]
+)
+def test_mixtral_runs_a_part_that_was_replaced(name, part):
+    mlp, x = make_mixtral(), torch.randn(3, HIDDEN)
+    setattr(mlp, name, part)
+    close(mlp(x), mlp.w2(mlp.act_fn(mlp.w1(x)) * mlp.w3(x)))
 
 
 def test_mixtral_defers_weight_gradients():

@@ -3,12 +3,18 @@
 from typing import Any
 
 from torch import nn
+from torch.nn.utils.parametrize import type_before_parametrizations
 
 
 def has_hooks(module: nn.Module) -> bool:
     """A compiled function that stands for the module would not call them."""
     forward = module._forward_hooks or module._forward_pre_hooks
     return bool(forward or module._backward_hooks or module._backward_pre_hooks)
+
+
+def is_only_a_matrix(linear: nn.Module) -> bool:
+    """Whether the module is a product with its `weight`, with no bias or adapter."""
+    return type_before_parametrizations(linear) is nn.Linear and linear.bias is None
 
 
 class CompiledLayer(nn.Module):

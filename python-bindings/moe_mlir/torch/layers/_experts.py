@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import copy
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
 import torch
@@ -52,9 +52,12 @@ def find_obstacle(expert: nn.Module, hidden_size: int) -> str | None:
     try:
         for training in (True, False):
             outline.train(training)
-            # Over rows, one would mix the experts.
-            if '"reduction"' in compile(run, dynamic=[0]).ir(rows, counts, *stacks):
+            ir = compile(run, dynamic=[0]).ir(rows, counts, *stacks)
+            # Either could take in the rows of the other experts.
+            if '"reduction"' in ir:
                 return "it has a reduction"
+            if "arith.index_cast" in ir:
+                return "it computes with the number of its rows"
     except Exception as error:  # A fault of the expert's own shows again when it runs as it is.
         return str(error).partition("\n")[0] or type(error).__name__
     return None
@@ -131,6 +134,21 @@ class StackedExperts(Sharded):
                 value = getattr(value, step)
             stacks.append(value)
         return stacks
+
+    def apply(self, fn: Callable[[nn.Module], Any]) -> StackedExperts:
+        """Shows `fn` each expert as it would be alone, since initialisers go by a module's type."""
+        stacks = self.get_stacks()
+        for number in range(self.count):
+            views = {
+                id(placeholder): nn.Parameter(stack.detach()[number], stack.requires_grad)
+                for placeholder, stack in zip(self.outline.parameters(), stacks, strict=True)
+            }
+            expert = copy.deepcopy(self.outline, views).apply(fn)
+            for name, stack in zip(self.names, stacks, strict=True):
+                # `fn` may have replaced a parameter or its data.
+                stack.detach()[number] = expert.get_parameter(name).detach()
+        fn(self)
+        return self
 
     def __repr__(self) -> str:
         return f"{self.count} x fused {self.outline!r}"

@@ -1,6 +1,9 @@
 """Brings a layer's input to the form that compiled functions take."""
 
+import torch
 from torch import Tensor
+
+FLOAT_TYPES = (torch.float16, torch.bfloat16, torch.float32)
 
 
 def flatten_tokens(hidden_states: Tensor, hidden_size: int) -> Tensor:

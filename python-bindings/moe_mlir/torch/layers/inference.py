@@ -13,7 +13,7 @@ from torch import Tensor
 from .. import Frozen, compile, functional
 from ._deepspeed import DSMoEBase, DSMoEConfig, make_parameter, register
 from ._routing import score
-from ._tokens import flatten_tokens
+from ._tokens import FLOAT_TYPES, flatten_tokens
 
 _tanh_gelu = functools.partial(F.gelu, approximate="tanh")
 #: In the order of DeepSpeed's `ActivationType`: each function, and whether it gates.
@@ -26,7 +26,6 @@ _ACTIVATIONS: dict[str, tuple[Callable[[Tensor], Tensor], bool]] = {
     "SIGLU": (F.silu, True),
     "IDENTITY": (torch.positive, False),
 }
-_DTYPES = (torch.float16, torch.bfloat16, torch.float32)
 
 
 def _find_activation(config: Any) -> tuple[Callable[[Tensor], Tensor], bool] | None:
@@ -42,7 +41,7 @@ def _get_dtype(dtype: Any) -> Any:
 
 def _find_fault(config: Any) -> str | None:
     dtype = _get_dtype(config.input_dtype)
-    if dtype not in _DTYPES or _get_dtype(config.output_dtype) != dtype:
+    if dtype not in FLOAT_TYPES or _get_dtype(config.output_dtype) != dtype:
         return (
             "input_dtype and output_dtype must be the same one of fp16, bf16 and fp32, but are "
             f"{config.input_dtype} and {config.output_dtype}"

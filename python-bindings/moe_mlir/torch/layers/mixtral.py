@@ -12,7 +12,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from .. import Compiled, Parallel, Step, compile
-from ._compiled import CompiledLayer, has_hooks
+from ._compiled import CompiledLayer, has_hooks, is_only_a_matrix
 from ._groups import Group
 from ._tokens import flatten_tokens
 
@@ -136,13 +136,16 @@ class MixtralMLP(CompiledLayer):
         return compile(mlp, recompute=self.recompute_policy, parallel=parallel)
 
     def _is_wrapped(self) -> bool:
-        """Whether a linear layer has hooks, or an adapter has taken its place."""
-        return any(type(w) is not nn.Linear or has_hooks(w) for w in (self.w1, self.w2, self.w3))
+        """Whether a linear layer is more than its matrix, or the activation could change unseen."""
+        return isinstance(self.act_fn, nn.Module) or any(
+            not is_only_a_matrix(w) or has_hooks(w) for w in (self.w1, self.w2, self.w3)
+        )
 
     def _get_arguments(self, hidden_states: Tensor) -> tuple[Tensor, ...]:
         if self._is_wrapped():
             raise TypeError(
-                "on several ranks or with deferred gradients, w1, w2 and w3 must be plain nn.Linear"
+                "on several ranks or with deferred gradients, w1, w2 and w3 must be plain "
+                "nn.Linear with no bias, and act_fn a function"
             )
         x = flatten_tokens(hidden_states, self.hidden_dim)
         return x, self.w1.weight, self.w2.weight, self.w3.weight

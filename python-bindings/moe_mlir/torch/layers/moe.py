@@ -10,14 +10,14 @@ import torch.distributed as dist
 from torch import Tensor, nn
 
 from .. import Parallel, compile, functional
-from ._compiled import CompiledLayer
+from ._compiled import CompiledLayer, is_only_a_matrix
 from ._data_parallel import watch_for_wrappers
 from ._experts import SeparateExperts, StackedExperts, find_obstacle
 from ._grouping import add_bias, apply_grouped
 from ._groups import Group, join
 from ._routing import Routing
 from ._seeding import draw_expert
-from ._tokens import flatten_tokens
+from ._tokens import FLOAT_TYPES, flatten_tokens
 from .mixtral import MixtralMLP
 
 _DEEPSPEED_KEYS = {
@@ -173,6 +173,8 @@ class MoELayer(CompiledLayer):
         return torch.cat([seed, torch.full_like(seed, shard * x.shape[0])])
 
     def forward(self, x: Tensor, mask: Tensor | None) -> tuple[Tensor, ...]:
+        if not is_only_a_matrix(self.gate.weight):
+            raise TypeError("the gate must be a plain nn.Linear, with no bias or adapter")
         function = self._get_functions()[self.training, mask is not None]
         arguments = [x, self.gate.weight.weight]
         if mask is not None:
@@ -321,6 +323,8 @@ class MoE(nn.Module):
     ) -> tuple[Tensor, Tensor, Tensor]:
         """Gives the output, the balance loss, and the routes that asked for each expert."""
         x, mask = flatten_tokens(hidden_states, self.hidden_size), None
+        if x.dtype not in FLOAT_TYPES:
+            raise TypeError(f"the input must be float32, bfloat16 or float16, not {x.dtype}")
         if used_token is not None:
             if used_token.numel() != x.shape[0]:
                 raise ValueError(
