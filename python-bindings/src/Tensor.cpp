@@ -107,6 +107,14 @@ static const ExchangeApi *findExchangeApi(nb::handle object) {
   return api;
 }
 
+/// PyTorch may put a negation off, which DLPack cannot say.
+static void refuseNegatedView(nb::handle object) {
+  static nb::handle name = PyUnicode_InternFromString("is_neg");
+  nb::object isNegated = nb::getattr(object, name, nb::none());
+  if (!isNegated.is_none() && isNegated().ptr() == Py_True)
+    refuse("it is a negated view; call resolve_neg() on it");
+}
+
 static void *normalizeStream(uintptr_t stream) {
   return stream == legacyStream ? nullptr : reinterpret_cast<void *>(stream);
 }
@@ -159,6 +167,7 @@ Tensor Importer::request(nb::handle object) {
 Tensor Importer::borrow(nb::handle object, const char *kind, const char *name) {
   std::optional<Tensor> tensor;
   try {
+    refuseNegatedView(object);
     if (const ExchangeApi *api = findExchangeApi(object))
       tensor = exchange(*api, object);
     if (!tensor)

@@ -58,6 +58,8 @@ def test_torch_tensors_give_torch_tensors(layer):
         layer(x.to("meta"), ids, scales, w)
     with pytest.raises(moe_mlir.ArgumentError, match="argument 'x'"):
         layer(x.to_sparse(), ids, scales, w)
+    with pytest.raises(moe_mlir.ArgumentError, match="argument 'x' .* negated view"):
+        layer(torch._neg_view(x), ids, scales, w)
 
 
 def test_producers_and_consumers_of_dlpack_0(layer):
