@@ -1,4 +1,4 @@
-"""Two processes on Gloo against one process. Run as a script, this file is one of them."""
+"""Two processes on Gloo against one process. Run as a script, this file starts them."""
 
 import os
 import subprocess
@@ -10,6 +10,7 @@ import pytest
 import torch
 import torch.distributed as dist
 import torch.nn.functional as F
+from drop_in_ranks import compile_in_turn
 from moe_mlir.torch import Parallel, compile, from_ir
 from moe_mlir.torch import functional as moe
 from torch_layers import (
@@ -135,21 +136,17 @@ CHECKS = [
 
 def test_two_ranks_match_one(tmp_path):
     environment = os.environ | {"GLOO_SOCKET_IFNAME": "lo", "OMP_NUM_THREADS": "1"}
-    commands = [[sys.executable, __file__, str(rank), tmp_path / "store"] for rank in (0, 1)]
-    ranks = [subprocess.Popen(command, env=environment) for command in commands]
-    try:
-        assert [rank.wait(600) for rank in ranks] == [0, 0]
-    finally:
-        for rank in ranks:
-            rank.kill()
+    subprocess.run([sys.executable, __file__, tmp_path], env=environment, check=True)
 
 
-def main(rank, store):
-    dist.init_process_group("gloo", f"file://{store}", timedelta(minutes=5), 2, rank)
+def run_rank(rank, folder):
+    compile_in_turn(folder)
+    dist.init_process_group("gloo", f"file://{folder}/store", timedelta(minutes=2), 2, rank)
     for check in CHECKS:
         check(rank)
     dist.destroy_process_group()
 
 
 if __name__ == "__main__":
-    main(int(sys.argv[1]), sys.argv[2])
+    # A fork spares each rank the imports.
+    torch.multiprocessing.start_processes(run_rank, sys.argv[1:], 2, start_method="fork")
