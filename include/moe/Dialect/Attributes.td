@@ -43,6 +43,7 @@ def MoE_PlacementAttr : MoE_Attr<"Placement", "placement"> {
 
     `expert_axis` is cut into equal runs over the grid's `expert` axis. Each of
     the `blocks` equal blocks of `tensor_axis` is cut over its `tensor` axis.
+    If the two are one axis, the blocks are those of a run.
   }];
   let parameters = (ins
     EnumParameter<MoE_Holding>:$kind,
