@@ -16,7 +16,7 @@ SYSTEM_LIBRARIES = r"ld-linux.*|lib(c|m|dl|pthread|rt|gcc_s|stdc\+\+)\.so.*"
 
 
 def read_example():
-    return re.search(r"```python\n(.*?)```", (ROOT / "docs/python.md").read_text(), re.DOTALL)[1]
+    return re.search(r"```python\n(.*?)```", (ROOT / "README.md").read_text(), re.DOTALL)[1]
 
 
 def test_the_wheel_needs_nothing_else_and_can_be_moved(tmp_path):
