@@ -74,7 +74,7 @@ def test_neighbouring_bytes_and_equal_values_do_not_race():
             "ILLEGAL_ADDRESS",
         ),
         ("st.global.b32 [%out+-4], 0;", "at offset -4", "ILLEGAL_ADDRESS"),
-        ("ld.global.u8 %r0, [%d1];", "not device memory", "ILLEGAL_ADDRESS"),
+        ("ld.global.u8 %r0, [%d1];", "not memory of this device", "ILLEGAL_ADDRESS"),
         ("ld.shared.b32 %r0, [tile+1024];", "shared array of 1024 bytes", "ILLEGAL_ADDRESS"),
         ("ld.param.b32 %r0, [out+8];", "8 bytes of parameters", "ILLEGAL_ADDRESS"),
         (".local .b32 a[2]; st.local.b32 [a+8], 0;", "of local memory", "ILLEGAL_ADDRESS"),
