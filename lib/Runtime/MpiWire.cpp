@@ -14,8 +14,13 @@ using namespace moe::runtime;
 /// needs a go-ahead, which would queue behind the data of the other direction.
 constexpr size_t pieceBytes = size_t(60) << 10;
 
+/// Past this, a send over shared memory ends only with the receiver's answer,
+/// which waits for that rank's next call of MPI if the queue was full. So the
+/// sender confirms the end, and the receiver polls until then.
+constexpr size_t eagerBytes = 3 << 10;
+
 namespace {
-/// A channel is a tag.
+/// A channel is a tag, and its confirmations have another.
 class MpiWire final : public Wire {
 public:
   MpiWire(mpi::Handle comm, int rank, int ranks, Progress progress)
@@ -35,6 +40,7 @@ private:
     size_t bytesLeft;
     /// Its pieces in `queued`, which follow the one being tested.
     size_t next, end;
+    bool needsConfirming;
   };
   struct Requests {
     std::vector<Flow> flows;
@@ -45,11 +51,13 @@ private:
   };
 
   void post(int channel, const MoeMessage &message, bool isReceived);
-  bool collect(Requests &requests);
+  void confirm(int channel, Flow &flow, mpi::Handle *handle);
+  bool collect(int channel);
 
   const mpi::Library &library = mpi::getLibrary();
   mpi::Handle comm;
   bool isCancelled = false;
+  char sentConfirmation = 0, receivedConfirmation = 0;
   std::array<Requests, numChannels> channels;
   /// Of the pieces that have just ended.
   std::vector<int> indices;
@@ -85,8 +93,9 @@ void MpiWire::post(int channel, const MoeMessage &message, bool isReceived) {
   Requests &requests = channels[channel];
   requests.tested.push_back(library.noRequest);
   size_t first = requests.queued.size();
-  Flow &flow = requests.flows.emplace_back(
-      Flow{message.peer, isReceived, message.bytes, first, first});
+  Flow &flow = requests.flows.emplace_back(Flow{message.peer, isReceived,
+                                                message.bytes, first, first,
+                                                message.bytes > eagerBytes});
   ++requests.numOpen;
   for (size_t done = 0; done < message.bytes; done += pieceBytes) {
     char *data = static_cast<char *>(message.data) + done;
@@ -121,8 +130,21 @@ void MpiWire::begin(int channel, const Messages &messages) {
   }
 }
 
+void MpiWire::confirm(int channel, Flow &flow, mpi::Handle *handle) {
+  int tag = numChannels + channel;
+  flow.needsConfirming = false;
+  flow.bytesLeft = 1;
+  if (flow.isReceived)
+    library.receive(&receivedConfirmation, 1, library.byte, flow.peer, tag,
+                    comm, handle);
+  else
+    library.send(&sentConfirmation, 1, library.byte, flow.peer, tag, comm,
+                 handle);
+}
+
 /// Says whether any piece has ended.
-bool MpiWire::collect(Requests &requests) {
+bool MpiWire::collect(int channel) {
+  Requests &requests = channels[channel];
   int numEnded = 0;
   int result = library.testSome.unchecked(int(requests.tested.size()),
                                           requests.tested.data(), &numEnded,
@@ -143,6 +165,8 @@ bool MpiWire::collect(Requests &requests) {
     flow.bytesLeft -= bytes;
     if (flow.bytesLeft)
       std::swap(requests.tested[indices[i]], requests.queued[flow.next++]);
+    else if (flow.needsConfirming)
+      confirm(channel, flow, &requests.tested[indices[i]]);
     else
       --requests.numOpen;
   }
@@ -155,9 +179,9 @@ Wire::Outcome MpiWire::poll(int channel, double) {
   Requests &requests = channels[channel];
   // Open MPI makes progress only in a test that finds nothing, and after it has
   // looked. So it takes a second test to see that progress.
-  bool hasMoved = collect(requests);
+  bool hasMoved = collect(channel);
   if (requests.numOpen)
-    hasMoved |= collect(requests);
+    hasMoved |= collect(channel);
   if (!requests.numOpen)
     return Ended;
   return hasMoved ? Moved : Idle;
