@@ -9,7 +9,7 @@ build_packages=(make cmake ninja-build ccache clang-22 lld-22 liblld-22-dev llvm
   libmlir-22-dev mlir-22-tools libdlpack-dev nlohmann-json3-dev libzstd-dev zlib1g-dev
   libopenmpi-dev openmpi-bin)
 test_packages=(llvm-22-tools clang-format-22 clang-tidy-22 libgmock-dev python3-dev
-  python3-venv qemu-user xz-utils)
+  iproute2 python3-venv qemu-user xz-utils)
 # torch.compile and ggml are built with the system's compiler.
 bench_packages=(g++ iproute2)
 
